@@ -1,0 +1,36 @@
+"""LiDAR localization from one scan: a 1-bit network proposes, registration refines and verifies."""
+
+from importlib import import_module
+from typing import Any
+
+# Names load on first use, so that `import bitloc` and `bitloc --help` do not pay for Numba.
+_HOMES = {
+    "BitlocError": "errors",
+    "BitlocWarning": "errors",
+    "Scan": "geometry.scan",
+    "Trajectory": "geometry.trajectory",
+    "read_scan": "io.scans",
+    "open_drive": "io.drives",
+    "read_trajectory": "io.trajectories",
+    "write_trajectory": "io.trajectories",
+    "Estimate": "site.estimate",
+    "Hypothesis": "site.estimate",
+    "State": "site.estimate",
+    "Site": "site.site",
+    "localize": "report.runs",
+    "evaluate": "report.evaluation",
+    "build": "mapping.build",
+    "run_demo": "demo",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bitloc' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"bitloc.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

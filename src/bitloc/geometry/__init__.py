@@ -1,0 +1,1 @@
+"""Poses, scans, voxels and the images that the network reads. Knows nothing of files."""

@@ -1,0 +1,130 @@
+"""Fitting planes, and finding which way is up in a single scan."""
+
+import math
+
+import numpy as np
+
+from bitloc.jit import inline, kernel
+
+_TRIALS = 96
+_SAMPLE = 384
+
+
+@inline
+def add_moments(sums: np.ndarray, x: float, y: float, z: float, weight: float) -> None:
+    """Accumulate the ten sums that `fit_plane` reads."""
+    sums[0] += weight
+    sums[1] += weight * x
+    sums[2] += weight * y
+    sums[3] += weight * z
+    sums[4] += weight * x * x
+    sums[5] += weight * x * y
+    sums[6] += weight * x * z
+    sums[7] += weight * y * y
+    sums[8] += weight * y * z
+    sums[9] += weight * z * z
+
+
+@kernel
+def fit_plane(sums: np.ndarray) -> tuple[float, float, float, float, float]:
+    """The unit normal, then the points' deviation along it (thickness) and along their second axis (width)."""
+    mx, my, mz = sums[1] / sums[0], sums[2] / sums[0], sums[3] / sums[0]
+    xx, xy, xz = sums[4] / sums[0] - mx * mx, sums[5] / sums[0] - mx * my, sums[6] / sums[0] - mx * mz
+    yy, yz, zz = sums[7] / sums[0] - my * my, sums[8] / sums[0] - my * mz, sums[9] / sums[0] - mz * mz
+    # The eigenvalues of a symmetric 3×3 matrix, by the trigonometric solution of its cubic.
+    mean = (xx + yy + zz) / 3
+    a, b, c = xx - mean, yy - mean, zz - mean
+    spread = math.sqrt((a * a + b * b + c * c + 2 * (xy * xy + xz * xz + yz * yz)) / 6)
+    if not spread > 1e-12:
+        return 0.0, 0.0, 1.0, math.sqrt(max(mean, 0.0)), math.sqrt(max(mean, 0.0))
+    determinant = a * (b * c - yz * yz) - xy * (xy * c - yz * xz) + xz * (xy * yz - b * xz)
+    angle = math.acos(min(1.0, max(-1.0, determinant / (2 * spread**3)))) / 3
+    least = mean + 2 * spread * math.cos(angle + 2 * math.pi / 3)
+    middle = 2 * mean - least - 2 * spread * math.cos(angle)
+    # Every row of the adjugate of (C - least·I) lies along the normal; the longest is the most exact.
+    a, b, c = xx - least, yy - least, zz - least
+    nx, ny, nz, longest = 0.0, 0.0, 1.0, 0.0
+    for x, y, z in (
+        (b * c - yz * yz, xz * yz - xy * c, xy * yz - xz * b),
+        (xz * yz - xy * c, a * c - xz * xz, xy * xz - a * yz),
+        (xy * yz - xz * b, xy * xz - a * yz, a * b - xy * xy),
+    ):
+        length = math.sqrt(x * x + y * y + z * z)
+        if length > longest:
+            nx, ny, nz, longest = x / length, y / length, z / length, length
+    return nx, ny, nz, math.sqrt(max(least, 0.0)), math.sqrt(max(middle, 0.0))
+
+
+@kernel
+def dominant_plane(
+    points: np.ndarray, z_low: float, z_high: float, band: float, behind_cost: float
+) -> tuple[float, float, float, float, int]:
+    """The best-supported plane whose normal, facing the sensor, has its z between the two bounds.
+
+    Points are in scattered order. Those within `band` of a plane support it and each one behind it takes away
+    `behind_cost`. Returns the normal, the sensor's distance and the support among the first 384 points.
+    """
+    count = min(len(points), _SAMPLE)
+    xs, ys, zs = np.empty(count, np.float32), np.empty(count, np.float32), np.empty(count, np.float32)
+    for i in range(count):
+        xs[i], ys[i], zs[i] = points[i, 0], points[i, 1], points[i, 2]
+    best, best_score, trials, state = (0.0, 0.0, 1.0, 0.0), 0.0, 0, 12345
+    for _ in range(30 * _TRIALS if count >= 10 else 0):
+        state = state * 6364136223846793005 + 1442695040888963407
+        i = ((state >> 16) & 0xFFFF) * count >> 16
+        j = ((state >> 32) & 0xFFFF) * count >> 16
+        k = ((state >> 48) & 0xFFFF) * count >> 16
+        ux, uy, uz, vx, vy, vz = xs[j] - xs[i], ys[j] - ys[i], zs[j] - zs[i], xs[k] - xs[i], ys[k] - ys[i], zs[k] - zs[i]
+        nx, ny, nz = uy * vz - uz * vy, uz * vx - ux * vz, ux * vy - uy * vx
+        d = -(nx * xs[i] + ny * ys[i] + nz * zs[i])
+        scale = np.float32(math.copysign(1 / (math.sqrt(nx * nx + ny * ny + nz * nz) + 1e-9), d))
+        nx, ny, nz, d = nx * scale, ny * scale, nz * scale, d * scale
+        if not (z_low <= nz <= z_high and d > band):
+            continue
+        on = behind = np.float32(0)
+        for m in range(count):
+            height = (nx * xs[m] + ny * ys[m] + nz * zs[m] + d) * np.float32(1 / band)
+            on += max(np.float32(0), np.float32(1) - height * height)
+            behind += np.float32(height < np.float32(-2))
+        if on - behind_cost * behind > best_score:
+            best, best_score = (float(nx), float(ny), float(nz), float(d)), on - behind_cost * behind
+        trials += 1
+        if trials == 4 * _TRIALS:
+            break
+    if best_score == 0:
+        return 0.0, 0.0, 1.0, 0.0, 0
+    px, py, pz, distance = best
+    for _ in range(2):
+        sums = np.zeros(10)
+        for m in range(min(len(points), 3 * _SAMPLE)):
+            if abs(px * points[m, 0] + py * points[m, 1] + pz * points[m, 2] + distance) < band:
+                add_moments(sums, points[m, 0], points[m, 1], points[m, 2], 1.0)
+        px, py, pz, _thickness, width = fit_plane(sums)
+        distance = -(px * sums[1] + py * sums[2] + pz * sums[3]) / sums[0]
+        if distance < 0:
+            px, py, pz, distance = -px, -py, -pz, -distance
+    return px, py, pz, distance, int(best_score) if width > 2.5 * band and z_low <= pz <= z_high else 0
+
+
+def find_up(points: np.ndarray, max_tilt: float, band: float) -> tuple[np.ndarray, float | None]:
+    """The up direction within `max_tilt` radians of +z, and the height above the ground if that is in view.
+
+    Without ground, walls are taken as upright: two give the direction, and one gives the tilt towards it.
+    """
+    lean = math.sin(max_tilt)
+    ranges = np.sqrt(np.einsum("ij,ij->i", points[: 4 * _SAMPLE], points[: 4 * _SAMPLE]))
+    low = points[: 4 * _SAMPLE][points[: 4 * _SAMPLE, 2] < 0.5 * lean * ranges]
+    *normal, height, support = dominant_plane(low, math.cos(max_tilt), 2.0, band, 1.0)
+    if support >= 12:
+        return np.array(normal), height
+    up, walls = np.array([0.0, 0.0, 1.0]), []
+    for _ in range(2):
+        *normal, distance, support = dominant_plane(points, -lean, lean, band, 0.0)
+        if support < 30:
+            break
+        walls.append(np.array(normal))
+        points = points[abs(points @ walls[-1] + distance) > 2 * band]
+    if walls:
+        corner = np.cross(walls[0], walls[-1])
+        up = corner * np.sign(corner[2]) if abs(corner[2]) > 0.6 else up - walls[0] * walls[0][2]
+    return up / np.linalg.norm(up), None

@@ -1,0 +1,68 @@
+"""The network's input: a cylindrical range image whose pixels hold one bit for each ring of range."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from bitloc.jit import inline, kernel
+
+COLUMNS = 64
+BANDS = 8
+RINGS = 32
+_STEPS = 1024
+
+
+@dataclass(frozen=True)
+class PolarGrid:
+    """Columns divide the azimuth, bands the height above the ground, and rings the horizontal range."""
+
+    ring_edges: tuple[float, ...]
+    """RINGS + 1 rising ranges in metres; points outside them are left out."""
+    band_edges: tuple[float, ...]
+    """BANDS - 1 rising heights in metres; the outer bands are open."""
+
+    @cached_property
+    def tables(self) -> tuple[np.ndarray, float, np.ndarray, float, float]:
+        """Look-up tables for `project`: each range step's ring bit, and each height step's band."""
+        ring_step = self.ring_edges[-1] / (_STEPS - 1)
+        ring = np.searchsorted(self.ring_edges, (np.arange(_STEPS) + 0.5) * ring_step) - 1
+        bits = np.where((ring >= 0) & (ring < RINGS), 1 << ring.clip(0, RINGS - 1), 0).astype(np.uint32)
+        band_step = (self.band_edges[-1] - self.band_edges[0]) / (_STEPS - 2)
+        floor = self.band_edges[0] - band_step
+        band = np.searchsorted(self.band_edges, floor + (np.arange(_STEPS) + 0.5) * band_step).astype(np.uint8)
+        return bits, 1 / ring_step, band, floor, 1 / band_step
+
+    def image(self, points: np.ndarray, height: float) -> np.ndarray:
+        """(COLUMNS, BANDS) uint32 for levelled points seen from `height` above the ground."""
+        image = np.zeros((COLUMNS, BANDS), np.uint32)
+        x, y, z = np.ascontiguousarray(points.T, np.float32)
+        project(x, y, z, height, self.tables, image)
+        return image
+
+
+@inline
+def _column(x: np.float32, y: np.float32) -> np.float32:
+    """The azimuth in columns, by a polynomial arctangent (good to 0.04°) that vectorizes."""
+    ratio = min(abs(x), abs(y)) / max(abs(x), abs(y), np.float32(1e-9))
+    square = ratio * ratio
+    angle = ratio * (np.float32(0.995354) + square * (np.float32(-0.288679) + square * np.float32(0.079331)))
+    angle = np.float32(math.pi / 2) - angle if abs(y) > abs(x) else angle
+    angle = np.float32(math.pi) - angle if x < 0 else angle
+    angle = np.float32(2 * math.pi) - angle if y < 0 else angle
+    return angle * np.float32(COLUMNS / (2 * math.pi))
+
+
+@kernel
+def project(x: np.ndarray, y: np.ndarray, z: np.ndarray, height: float, tables: tuple, image: np.ndarray) -> None:
+    """Set each point's bit in the image. The coordinates are float32."""
+    ring_bits, per_range, bands, floor, per_height = tables
+    last = np.float32(_STEPS - 1)
+    codes = np.empty(len(x), np.int32)
+    for i in range(len(x)):  # arithmetic first, so that this loop runs in vectors
+        reach = min(np.sqrt(x[i] * x[i] + y[i] * y[i]) * np.float32(per_range), last)
+        level = min(max((z[i] + np.float32(height - floor)) * np.float32(per_height), np.float32(0)), last)
+        codes[i] = (np.int32(_column(x[i], y[i])) & (COLUMNS - 1)) << 20 | np.int32(level) << 10 | np.int32(reach)
+    for code in codes:
+        image[np.uint32(code >> 20), bands[code >> 10 & 1023]] |= ring_bits[code & 1023]

@@ -1,0 +1,55 @@
+"""One sweep of a LiDAR."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitloc.errors import BitlocError
+
+MAX_POINTS = 200_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """Points that are not finite, or are exactly (0, 0, 0), are dropped with their intensities and times."""
+
+    points: np.ndarray
+    """(N, 3) float64, metres, sensor frame."""
+    intensity: np.ndarray | None = None
+    """(N,) float32, in the sensor's own units."""
+    times: np.ndarray | None = None
+    """(N,) float64, seconds after `stamp`."""
+    stamp: float | None = None
+    """Seconds."""
+
+    def __post_init__(self) -> None:
+        points = _as_array("points", self.points, np.float64)
+        if points.ndim != 2 or points.shape[1] != 3:
+            raise BitlocError(f"A scan's points must have shape (N, 3), not {points.shape}. Pass only x, y and z.")
+        with np.errstate(invalid="ignore", over="ignore"):
+            size = np.einsum("ij,ij->i", points, points)
+        valid = (size > 0) & (size < np.inf)
+        keep = slice(None) if valid.all() else valid
+        object.__setattr__(self, "points", points[keep])
+        for name, dtype in (("intensity", np.float32), ("times", np.float64)):
+            if getattr(self, name) is not None:
+                values = _as_array(name, getattr(self, name), dtype)
+                if values.shape != valid.shape:
+                    raise BitlocError(f"A scan's {name} must have shape {valid.shape}, not {values.shape}.")
+                object.__setattr__(self, name, values[keep])
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+
+def as_scan(scan: Scan | np.ndarray) -> Scan:
+    return scan if isinstance(scan, Scan) else Scan(scan)
+
+
+def _as_array(name: str, values: np.ndarray, dtype: type) -> np.ndarray:
+    """One dtype, order and writability, so that no kernel is ever compiled a second time."""
+    try:
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.require(values, dtype, ["C", "W", "A", "E"])
+    except (TypeError, ValueError) as error:
+        raise BitlocError(f"A scan's {name} must be an array of numbers: {error}") from error

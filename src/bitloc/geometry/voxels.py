@@ -1,0 +1,77 @@
+"""Thinning a cloud by voxels."""
+
+import math
+
+import numpy as np
+
+from bitloc.jit import inline, kernel
+
+_HALF_SPAN = 1 << 20  # keys hold 21 bits an axis
+
+
+@inline
+def voxel_key(x: float, y: float, z: float, per_metre: float) -> int:
+    """A positive key, unique within a million voxels of the origin."""
+    i = math.floor(x * per_metre) + _HALF_SPAN
+    j = math.floor(y * per_metre) + _HALF_SPAN
+    k = math.floor(z * per_metre) + _HALF_SPAN
+    return (i << 42) | (j << 21) | k
+
+
+@inline
+def table_size(count: int) -> int:
+    """A power of two that leaves a hash table of `count` keys at most half full."""
+    size = 64
+    while size < 2 * count:
+        size *= 2
+    return size
+
+
+@inline
+def find_slot(table: np.ndarray, key: int) -> int:
+    """Where `key` is in an open-addressed table, or the free slot (holding 0) where it belongs."""
+    mask = len(table) - 1
+    slot = (((key ^ (key >> 29)) * 0x2545F4914F6CDD1D) >> 32) & mask
+    while table[slot] != key and table[slot] != 0:
+        slot = (slot + 1) & mask
+    return slot
+
+
+@inline
+def _scattering_stride(count: int) -> int:
+    """Stepping by this, modulo `count`, visits every index once and spreads any run of steps evenly."""
+    stride = max(1, int(count * 0.6180339887))
+    while math.gcd(stride, count) > 1:
+        stride += 1
+    return stride
+
+
+@kernel
+def thin(points: np.ndarray, voxel: float, min_range: float, max_range: float, look_at: int) -> np.ndarray:
+    """Indices of one point a voxel, among at most `look_at` points spread over the cloud.
+
+    Their order is scattered, so that any prefix is an even sample of the voxels.
+    """
+    count = len(points)
+    looked = min(count, look_at)
+    table = np.zeros(table_size(looked), np.int64)
+    found = np.empty(looked, np.int64)
+    kept = 0
+    share = count / max(looked, 1)
+    for step in range(looked):
+        # The jitter keeps a fixed stride from picking the same few beams of an organized cloud.
+        i = min(int((step + (step * 0.6180339887) % 1.0) * share), count - 1) if looked < count else step
+        x, y, z = points[i, 0], points[i, 1], points[i, 2]
+        if min_range**2 <= x * x + y * y + z * z <= max_range**2:
+            key = voxel_key(x, y, z, 1.0 / voxel)
+            slot = find_slot(table, key)
+            found[kept] = i
+            kept += table[slot] == 0
+            table[slot] = key
+    scattered = np.empty(kept, np.int64)
+    stride, at = _scattering_stride(kept), 0
+    for step in range(kept):
+        scattered[step] = found[at]
+        at += stride
+        at -= kept if at >= kept else 0
+    return scattered

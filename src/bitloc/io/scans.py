@@ -1,0 +1,48 @@
+"""Reading one scan, whatever its format."""
+
+import os
+import struct
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+from bitloc.errors import BitlocError
+from bitloc.geometry.scan import Scan
+from bitloc.io.point_times import TIME_FIELDS, relative_times
+
+# Module and function by suffix; a format's library loads only when such a file is met.
+READERS = {
+    ".pcd": ("pcd", "read_pcd"),
+    ".ply": ("ply", "read_ply"),
+    ".bin": ("kitti", "read_bin"),
+    ".las": ("las", "read_las"),
+    ".laz": ("las", "read_las"),
+}
+
+
+def read_scan(path: str | os.PathLike[str], stamp: float | None = None) -> Scan:
+    """Read a PCD, PLY, KITTI or nuScenes `.bin`, LAS or LAZ file. Invalid points are dropped."""
+    path = Path(path)
+    if path.suffix.lower() not in READERS:
+        raise BitlocError(f"Cannot read {path}: a scan file ends in one of {', '.join(READERS)}.")
+    module, function = READERS[path.suffix.lower()]
+    try:
+        fields = getattr(import_module(f"bitloc.io.{module}"), function)(path)
+    except OSError as error:
+        raise BitlocError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except BitlocError as error:
+        raise BitlocError(f"Cannot read {path}: {error}") from error
+    except (ValueError, OverflowError, struct.error) as error:
+        raise BitlocError(f"Cannot read {path}: it is damaged ({error}).") from error
+    if not all(axis in fields for axis in "xyz"):
+        raise BitlocError(f"Cannot read {path}: it needs fields x, y and z, and has {', '.join(fields)}.")
+
+    points = np.empty((len(fields["x"]), 3))
+    with np.errstate(invalid="ignore"):
+        points[:, 0], points[:, 1], points[:, 2] = fields["x"], fields["y"], fields["z"]
+    times = next((relative_times(fields[name], stamp) for name in TIME_FIELDS if name in fields), None)
+    if times is not None:
+        points[np.isnan(times)] = np.nan
+    intensity = next((fields[name] for name in ("intensity", "reflectivity", "reflectance") if name in fields), None)
+    return Scan(points, intensity, times, stamp)

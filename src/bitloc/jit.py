@@ -1,0 +1,45 @@
+"""How kernels are compiled, and how several of them share the cores."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import Any, TypeVar
+
+import numba
+from numba.extending import intrinsic
+
+F = TypeVar("F", bound=Callable[..., Any])
+A = TypeVar("A")
+B = TypeVar("B")
+
+# Everything in fast-math except the promise of no NaN and no infinity, which real scans break.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"nsz", "arcp", "contract", "reassoc"}}
+
+
+def kernel(function: F) -> F:
+    """Compile on first use, cache on disk, and release the GIL."""
+    return numba.njit(cache=True, **_OPTIONS)(function)
+
+
+def inline(function: F) -> F:
+    """A helper for inner loops. LLVM inlines it, which lets Numba drop the reference counting of its arrays."""
+    return numba.njit(forceinline=True, **_OPTIONS)(function)
+
+
+@intrinsic
+def popcount(typing_context: Any, word: Any) -> Any:
+    """The number of set bits in a 64-bit word."""
+    return numba.int64(numba.uint64), lambda context, builder, signature, args: builder.ctpop(args[0])
+
+
+def core_count() -> int:
+    """The cores that this process may use, or NUMBA_NUM_THREADS."""
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+def thread_map(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+    """`map` on all cores, in order. It reads only a little ahead, so memory stays flat and Ctrl-C is prompt."""
+    remaining = iter(items)
+    with ThreadPoolExecutor(core_count()) as pool:
+        while batch := list(islice(remaining, 16 * core_count())):
+            yield from pool.map(function, batch)

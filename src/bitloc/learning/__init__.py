@@ -1,0 +1,1 @@
+"""Training and exporting the network. The only package that imports torch."""

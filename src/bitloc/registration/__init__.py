@@ -1,0 +1,1 @@
+"""The surface map, and aligning a scan to it."""

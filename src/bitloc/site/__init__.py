@@ -1,0 +1,1 @@
+"""Storing a site, and finding a scan in it."""
