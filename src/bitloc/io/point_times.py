@@ -2,11 +2,16 @@
 
 import numpy as np
 
-TIME_FIELDS = ("time", "t", "timestamp", "time_stamp", "offset_time", "gps_time")
+_ANY_UNIT = (1.0, 1e-3, 1e-6, 1e-9)
+TIME_FIELDS: dict[str, tuple[float, ...]] = {
+    **dict.fromkeys(("time", "t", "timestamp", "time_stamp", "offset_time"), _ANY_UNIT),
+    "gps_time": (1.0,),
+}
+"""Field names, and the units in seconds that each is found in."""
 _LONGEST_SWEEP_S = 0.55
 
 
-def relative_times(raw: np.ndarray, stamp: float | None) -> np.ndarray | None:
+def relative_times(raw: np.ndarray, units: tuple[float, ...], stamp: float | None) -> np.ndarray | None:
     """Seconds after the stamp, NaN for a stray time, or None when the field does not describe one sweep."""
     with np.errstate(invalid="ignore"):
         raw = raw.astype(np.float64)
@@ -16,7 +21,7 @@ def relative_times(raw: np.ndarray, stamp: float | None) -> np.ndarray | None:
         return None
     first, last = sample[len(sample) // 50], sample[-1 - len(sample) // 50]
     span = last - first
-    unit = next((unit for unit in (1.0, 1e-3, 1e-6, 1e-9) if 0.005 < span * unit < _LONGEST_SWEEP_S), None)
+    unit = next((unit for unit in units if 0.005 < span * unit < _LONGEST_SWEEP_S), None)
     if unit is None:
         return None
     raw[~((raw >= first - span) & (raw <= last + span))] = np.nan

@@ -41,7 +41,8 @@ def read_scan(path: str | os.PathLike[str], stamp: float | None = None) -> Scan:
     points = np.empty((len(fields["x"]), 3))
     with np.errstate(invalid="ignore"):
         points[:, 0], points[:, 1], points[:, 2] = fields["x"], fields["y"], fields["z"]
-    times = next((relative_times(fields[name], stamp) for name in TIME_FIELDS if name in fields), None)
+    clock = next((name for name in TIME_FIELDS if name in fields), None)
+    times = relative_times(fields[clock], TIME_FIELDS[clock], stamp) if clock else None
     if times is not None:
         points[np.isnan(times)] = np.nan
     intensity = next((fields[name] for name in ("intensity", "reflectivity", "reflectance") if name in fields), None)

@@ -1,0 +1,82 @@
+"""Pairing scans with poses, and choosing the ones to build from."""
+
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bitloc.errors import BitlocError, BitlocWarning
+from bitloc.geometry.poses import pose_difference
+from bitloc.geometry.scan import Scan
+from bitloc.geometry.trajectory import Trajectory, deskew
+from bitloc.io.drives import Drive
+
+_STEP_M, _STEP_DEG = 0.25, 5.0
+_LONGEST_STEP_M = 20.0  # a longer one is a gap in the drive, not part of the route
+MAX_EXTENT_M = 50_000.0
+
+
+@dataclass(frozen=True, eq=False)
+class Keyframe:
+    drive: Drive
+    index: int
+    pose: np.ndarray
+    velocity: np.ndarray
+    """Angular and linear, in the sensor's axes; zero when the scan needs no deskewing."""
+
+    def raw(self) -> Scan:
+        return self.drive[self.index]
+
+    def straighten(self, scan: Scan) -> Scan:
+        """The scan without the motion during its sweep, and so without point times."""
+        moving = scan.times is not None and self.velocity.any()
+        return Scan(deskew(scan.points, scan.times, self.velocity) if moving and scan.times is not None else scan.points)
+
+    def still(self) -> "Keyframe":
+        return replace(self, velocity=np.zeros(6))
+
+
+def select_keyframes(drive: Drive, trajectory: Trajectory) -> list[Keyframe]:
+    """The scans that have a pose and differ in it from the one before."""
+    stamps = drive.stamps
+    if drive.stamps_assumed:
+        if len(drive) != len(trajectory):
+            raise BitlocError(
+                f"There are {len(drive)} scans without stamps and {len(trajectory)} poses, so they cannot be paired. "
+                "Give one pose a scan, or put the scans' stamps in a times.txt beside them."
+            )
+        stamps = trajectory.stamps
+    usual_gap = float(np.median(np.diff(trajectory.stamps))) if len(trajectory) > 1 else 0.0
+    poses, known = trajectory.at(stamps, max(0.5, 2.5 * usual_gap))
+    if known.mean() < 0.5:
+        raise BitlocError(
+            f"Only {known.sum()} of {len(drive)} scans have a pose: the scans run from {stamps.min():.3f} to "
+            f"{stamps.max():.3f} s and the {len(trajectory)} poses from {trajectory.stamps[0]:.3f} to "
+            f"{trajectory.stamps[-1]:.3f} s. Give the poses of this drive, on the scans' clock."
+        )
+    if not known.all():
+        warnings.warn(f"{(~known).sum()} of {len(drive)} scans have no pose and are left out.", BitlocWarning, 2)
+    velocities = trajectory.velocities(stamps)
+    keyframes: list[Keyframe] = []
+    for index in np.flatnonzero(known).tolist():
+        distance, angle = pose_difference(keyframes[-1].pose, poses[index]) if keyframes else (np.inf, np.inf)
+        if distance >= _STEP_M or angle >= _STEP_DEG:
+            keyframes.append(Keyframe(drive, index, poses[index], velocities[index]))
+    return keyframes
+
+
+def check_extent(keyframes: list[Keyframe]) -> None:
+    extent = np.ptp([keyframe.pose[:3, 3] for keyframe in keyframes], axis=0).max()
+    if extent > MAX_EXTENT_M:
+        raise BitlocError(
+            f"The poses span {extent / 1000:,.0f} km and the limit is {MAX_EXTENT_M / 1000:.0f} km. "
+            "Check that they are in metres and share one frame."
+        )
+
+
+def route_points(positions: np.ndarray, step: float) -> tuple[np.ndarray, float]:
+    """Points at most `step` apart along the driven line, and its length."""
+    lengths = np.linalg.norm(np.diff(positions, axis=0), axis=1)
+    driven = np.flatnonzero(lengths <= _LONGEST_STEP_M)
+    between = [np.linspace(positions[i], positions[i + 1], int(lengths[i] / step) + 2)[1:-1] for i in driven]
+    return np.vstack([positions, *between]), float(lengths[driven].sum())

@@ -1,0 +1,7 @@
+"""Ray-cast worlds, sensors and drives for the demo, tests and benchmarks."""
+
+from bitloc.simulation.drives import SimulatedDrive, simulate
+from bitloc.simulation.scenes import SCENES
+from bitloc.simulation.sensors import NarrowSensor, SpinningSensor
+
+__all__ = ["SCENES", "NarrowSensor", "SimulatedDrive", "SpinningSensor", "simulate"]

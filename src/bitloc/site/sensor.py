@@ -1,0 +1,71 @@
+"""What a site knows of the sensor that mapped it, and how that turns a raw scan into a levelled view."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from bitloc.geometry.planes import find_up
+from bitloc.geometry.poses import levelling_rotation
+from bitloc.geometry.scan import Scan
+from bitloc.geometry.voxels import thin
+
+VIEW_POINTS = 4096
+_LOOK_AT = 24_000  # a denser scan adds next to nothing to a view
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """An even sample of a scan, turned so that z is up. Any prefix of it is an even sample too."""
+
+    points: np.ndarray
+    times: np.ndarray | None
+    R_level_sensor: np.ndarray
+    height: float
+    """Of the sensor above the ground in view, or the usual one."""
+
+
+@dataclass(frozen=True)
+class SensorProfile:
+    up: tuple[float, float, float]
+    """The usual up direction, in the sensor's axes."""
+    height: float
+    """The usual height above the ground."""
+    max_tilt_deg: float
+    """How far from `up` the ground is looked for."""
+    azimuth_deg: float
+    """The horizontal field of view."""
+    elevation_deg: tuple[float, float]
+    min_range: float
+    max_range: float
+    scale: float
+    """The typical range of a return. Every length that should follow the size of the surroundings comes from it."""
+
+    @property
+    def all_round(self) -> bool:
+        return self.azimuth_deg >= 240
+
+    @property
+    def spacing(self) -> float:
+        """Between the points of a view."""
+        return self.scale / 36
+
+    @cached_property
+    def R_mount_sensor(self) -> np.ndarray:
+        return levelling_rotation(np.array(self.up))
+
+    def view(self, scan: Scan, level: bool = True) -> View:
+        """Thin a scan and level it on the ground that it sees or, without `level`, only undo the mounting."""
+        kept = thin(scan.points, self.spacing, self.min_range, self.max_range, _LOOK_AT)[:VIEW_POINTS]
+        points, rotation, height = scan.points.take(kept, axis=0), self.R_mount_sensor, None
+        if level:
+            up, height = find_up(points @ rotation.T, math.radians(self.max_tilt_deg), ground_band(self.scale))
+            rotation = levelling_rotation(up) @ rotation
+        times = None if scan.times is None else scan.times[kept]
+        return View(points @ rotation.T, times, rotation, self.height if height is None else height)
+
+
+def ground_band(scale: float) -> float:
+    """How far ground may stray from its plane."""
+    return 0.05 + scale / 100
