@@ -22,24 +22,31 @@ class PolarGrid:
     """RINGS + 1 rising ranges in metres; points outside them are left out."""
     band_edges: tuple[float, ...]
     """BANDS - 1 rising heights in metres; the outer bands are open."""
+    sector: tuple[int, int] = (0, COLUMNS)
+    """The first column that the sensor sees, and how many."""
+
+    @cached_property
+    def columns(self) -> np.ndarray:
+        return (self.sector[0] + np.arange(self.sector[1])) % COLUMNS
 
     @cached_property
     def tables(self) -> tuple[np.ndarray, float, np.ndarray, float, float]:
-        """Look-up tables for `project`: each range step's ring bit, and each height step's band."""
+        """Look-up tables for `project`: each range step's ring bits, and each height step's band."""
         ring_step = self.ring_edges[-1] / (_STEPS - 1)
         ring = np.searchsorted(self.ring_edges, (np.arange(_STEPS) + 0.5) * ring_step) - 1
-        bits = np.where((ring >= 0) & (ring < RINGS), 1 << ring.clip(0, RINGS - 1), 0).astype(np.uint32)
+        # A point sets its ring's bit and the next, so that a small move changes the image only in part.
+        bits = np.where((ring >= 0) & (ring < RINGS), 3 << ring.clip(0, RINGS - 1), 0).astype(np.uint32)
         band_step = (self.band_edges[-1] - self.band_edges[0]) / (_STEPS - 2)
         floor = self.band_edges[0] - band_step
         band = np.searchsorted(self.band_edges, floor + (np.arange(_STEPS) + 0.5) * band_step).astype(np.uint8)
         return bits, 1 / ring_step, band, floor, 1 / band_step
 
     def image(self, points: np.ndarray, height: float) -> np.ndarray:
-        """(COLUMNS, BANDS) uint32 for levelled points seen from `height` above the ground."""
+        """(columns, BANDS) uint32 for levelled points seen from `height` above the ground."""
         image = np.zeros((COLUMNS, BANDS), np.uint32)
         x, y, z = np.ascontiguousarray(points.T, np.float32)
         project(x, y, z, height, self.tables, image)
-        return image
+        return image.take(self.columns, axis=0)
 
 
 @inline
@@ -56,7 +63,7 @@ def _column(x: np.float32, y: np.float32) -> np.float32:
 
 @kernel
 def project(x: np.ndarray, y: np.ndarray, z: np.ndarray, height: float, tables: tuple, image: np.ndarray) -> None:
-    """Set each point's bit in the image. The coordinates are float32."""
+    """Set each point's bits in the image. The coordinates are float32."""
     ring_bits, per_range, bands, floor, per_height = tables
     last = np.float32(_STEPS - 1)
     codes = np.empty(len(x), np.int32)

@@ -48,7 +48,18 @@ class ViewBank:
         rings = np.quantile(reach[standing], shares)
         rings = 0.5 * rings + 0.5 * np.linspace(rings[0] ** 0.5, rings[-1] ** 0.5, RINGS + 1) ** 2
         bands = np.quantile(above[standing], np.arange(BANDS - 1) / (BANDS - 1)) + 0.01 * np.arange(BANDS - 1)
-        return PolarGrid(tuple(rings.round(3).tolist()), tuple(bands.round(3).tolist()))
+        return PolarGrid(tuple(rings.round(3).tolist()), tuple(bands.round(3).tolist()), _sector(np.arctan2(y, x)))
+
+
+def _sector(azimuths: np.ndarray) -> tuple[int, int]:
+    """The fewest columns, in pairs, that hold nearly all points; the whole circle if that is most of it."""
+    counts = np.histogram(azimuths % (2 * np.pi), COLUMNS, (0, 2 * np.pi))[0]
+    running = np.cumsum([0, *counts, *counts])
+    for width in range(4, 2 * COLUMNS // 3, 2):
+        held = running[width : width + COLUMNS] - running[:COLUMNS]
+        if held.max() >= 0.99 * len(azimuths):
+            return int(held.argmax()), width
+    return 0, COLUMNS
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +71,7 @@ class Sampler:
     all_round: bool
 
     def draw(self, views: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Images (B, COLUMNS, BANDS), and the position and heading that each is seen from."""
+        """Images (B, columns, BANDS), and the position and heading that each is seen from."""
         count, bank = len(views), self.bank
         shifts = rng.uniform(-1, 1, (count, 3)) * (self.shift, self.shift, 0)
         turns = rng.uniform(-1, 1, count) * (np.pi if self.all_round else 0.12)
@@ -83,7 +94,7 @@ class Sampler:
         images = np.zeros((count, COLUMNS, BANDS), np.uint32)
         _draw(bank.points, bank.starts[views], lengths, shifts, turns, tilts, heights, occluders, self.grid.tables, images)
         poses = bank.poses[views]
-        return images, poses[:, :3, 3] + np.einsum("bij,bj->bi", poses[:, :3, :3], shifts), yaw_of(poses) + turns
+        return images.take(self.grid.columns, axis=1), poses[:, :3, 3] + np.einsum("bij,bj->bi", poses[:, :3, :3], shifts), yaw_of(poses) + turns
 
 
 @kernel

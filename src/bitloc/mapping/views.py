@@ -28,7 +28,7 @@ class Renderer:
 
     def scan(self, T_local_sensor: np.ndarray, rng: np.random.Generator) -> Scan:
         sensor, pool = self.survey.sensor, self.survey.directions
-        count = 5000 if sensor.all_round else 1800
+        count = 5000 if sensor.all_round else 2500
         first = rng.integers(len(pool) - count)
         rays = pool[first : first + count]
         rays = rays[np.argsort(np.arctan2(rays[:, 1], rays[:, 0]))]  # neighbours walk the same bricks

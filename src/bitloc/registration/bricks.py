@@ -57,6 +57,10 @@ def index_bricks(corners: np.ndarray, masks: np.ndarray) -> BrickIndex:
     return BrickIndex(directory, pages, bricks)
 
 
+def voxel_count(masks: np.ndarray) -> int:
+    return int(np.count_nonzero(_mask_bits(masks)))
+
+
 def _mask_bits(masks: np.ndarray) -> np.ndarray:
     return np.unpackbits(masks.view(np.uint8).reshape(-1, 8), axis=1, bitorder="little")
 

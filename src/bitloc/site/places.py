@@ -21,7 +21,10 @@ class Places:
     def decode(
         self, sums: np.ndarray, temperature: float, count: int, allowed: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Up to `count` separate poses T_local_level and their probabilities, from (headings, P) network sums."""
+        """Up to `count` separate poses T_local_level and their probabilities, from (headings, P) network sums.
+
+        Row j of the sums stands for a heading of −j / headings of a turn.
+        """
         best = sums.max(axis=0)
         pool = np.arange(len(best)) if allowed is None else np.flatnonzero(allowed)
         if len(pool) > (size := _POOL_PER_HYPOTHESIS * max(count, 8)):
@@ -59,7 +62,7 @@ def _cluster(
         total += share
         if found < count:
             masses[found] = share
-            _place(poses[found], ups[seed], 2 * math.pi * (facing + turn / mass) / headings)
+            _place(poses[found], ups[seed], -2 * math.pi * (facing + turn / mass) / headings)
             for axis, offset in enumerate((x, y, z)):
                 poses[found, axis, 3] = positions[seed, axis] + offset / mass
             found += 1

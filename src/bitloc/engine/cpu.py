@@ -1,0 +1,102 @@
+"""Running a graph on the CPU."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+
+from bitloc.engine.forms import supported_forms
+from bitloc.engine.graph import INPUT, BinaryConv, Graph, Operation
+from bitloc.engine.tiles import convolution_kernel, threshold
+from bitloc.errors import BitlocError
+
+_WORDS_WORTH_A_THREAD = 4_000_000  # waking one takes about as long as counting this many
+
+
+class CpuEngine:
+    """Holds no state between runs, so any number of threads may share one."""
+
+    def __init__(self, graph: Graph, form: str | None = None, threads: int = 1):
+        """`form` is "avx512", "avx2" or "portable"; by default the fastest that this processor runs."""
+        forms = {supported.name: supported for supported in supported_forms()}
+        if form is not None and form not in forms:
+            raise BitlocError(f"This processor cannot run the form {form!r}. Choose from {', '.join(forms)}.")
+        if threads < 1:
+            raise BitlocError(f"The engine needs at least one thread, not {threads}.")
+        self.graph, self.form, self.threads = graph, forms[form or next(iter(forms))], threads
+        self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
+        self._shapes = graph.shapes()
+        self._steps = [(op.source, op.target, self._prepare(op)) for op in graph.operations]
+
+    def run(self, images: np.ndarray) -> np.ndarray:
+        """The graph's result for (batch, columns, channels / 32) uint32 images."""
+        target = self.graph.operations[-1].target
+        return self._trim(target, self._run(images)[target])
+
+    def trace(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        """Every tensor of the graph, by name."""
+        return {name: self._trim(name, tensor) for name, tensor in self._run(images).items()}
+
+    def _run(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        shape = (self.graph.columns, self.graph.channels // 32)
+        if images.dtype != np.uint32 or images.shape[1:] != shape:
+            raise BitlocError(f"The model takes uint32 images of shape {shape}, not {images.dtype} {images.shape[1:]}.")
+        tensors = {INPUT: np.ascontiguousarray(images)}
+        for source, target, step in self._steps:
+            tensors[target] = step(tensors[source])
+        return tensors
+
+    def _trim(self, name: str, tensor: np.ndarray) -> np.ndarray:
+        _, columns, channels = self._shapes[name]
+        return tensor[:, :columns, :channels]
+
+    def _prepare(self, operation: Operation) -> Callable[[np.ndarray], np.ndarray]:
+        _, columns, channels = self._shapes[operation.target]
+        if isinstance(operation, BinaryConv):
+            return self._prepare_convolution(operation, columns, channels)
+        thresholds, flips = operation.thresholds.copy(), operation.flips.copy()
+
+        def compare(sums: np.ndarray) -> np.ndarray:
+            bits = np.empty((len(sums), columns, channels // 32), np.uint32)
+            threshold(sums, thresholds, flips, bits)
+            return bits
+
+        return compare
+
+    def _prepare_convolution(self, operation: BinaryConv, columns: int, channels: int) -> Callable[[np.ndarray], np.ndarray]:
+        form, convolve, pool, threads = self.form, convolution_kernel(self.form), self._pool, self.threads
+        blocks, size, stride = -(-channels // form.block), operation.kernel, operation.stride
+        shape = (columns + -columns % form.rows, blocks * form.block)
+        padded = np.pad(operation.weights, ((0, shape[1] - channels), (0, 0)))
+        weights = _aligned(form.arrange(padded.reshape(blocks, form.block, -1)).ravel())
+
+        def run(bits: np.ndarray) -> np.ndarray:
+            sums = np.empty((len(bits), *shape), np.int32)
+            shares = min(threads, len(bits) * shape[0] * padded.size // _WORDS_WORTH_A_THREAD)
+            if pool is None or shares < 2:
+                convolve(bits, weights, size, stride, sums, 0, blocks)
+                return sums
+            if len(bits) >= 4 * shares or blocks < shares:
+                jobs = [(bits[a:b], weights, size, stride, sums[a:b], 0, blocks) for a, b in _split(len(bits), shares)]
+            else:
+                jobs = [(bits, weights, size, stride, sums, a, b) for a, b in _split(blocks, shares)]
+            others = [pool.submit(convolve, *job) for job in jobs[1:]]
+            convolve(*jobs[0])
+            for other in others:
+                other.result()
+            return sums
+
+        return run
+
+
+def _split(count: int, shares: int) -> list[tuple[int, int]]:
+    return list(pairwise(count * share // shares for share in range(shares + 1)))
+
+
+def _aligned(values: np.ndarray) -> np.ndarray:
+    """A copy of bytes that starts on a cache line, so that no vector load spans two."""
+    room = np.empty(len(values) + 64, np.uint8)
+    copy = room[-room.ctypes.data % 64 :][: len(values)]
+    copy[:] = values
+    return copy

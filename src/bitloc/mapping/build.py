@@ -1,0 +1,124 @@
+"""From drives with poses to a site."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from bitloc.errors import BitlocError
+from bitloc.geometry.trajectory import Trajectory
+from bitloc.io.drives import Drive, as_drive
+from bitloc.io.trajectories import read_trajectory
+from bitloc.jit import thread_map
+from bitloc.mapping.calibrate import find_look_alikes, measure_fit
+from bitloc.mapping.keyframes import Keyframe, check_extent, route_points, select_keyframes
+from bitloc.mapping.self_check import Trial, summarize, try_scan
+from bitloc.mapping.standing import find_places
+from bitloc.mapping.surfaces import Fusion, local_frame
+from bitloc.mapping.survey import needs_deskewing, survey
+from bitloc.mapping.views import Renderer
+from bitloc.progress import Progress, silent, tracked
+from bitloc.site import storage
+from bitloc.site.finder import Finder
+from bitloc.site.site import Site
+
+PRESETS = ("fast",)
+_MIN_KEYFRAMES = 4
+
+Source = Drive | str | os.PathLike[str]
+Poses = Trajectory | str | os.PathLike[str]
+
+
+def build(
+    source: Source | list[Source], poses: Poses | list[Poses], output: str | os.PathLike[str] | None = None, *,
+    preset: str = "fast", steps: int | None = None, seed: int = 0, progress: Progress = silent,
+) -> Site:  # fmt: skip
+    """Make a site from a drive and its T_map_sensor poses, or from lists of both, and save it to `output` if given."""
+    _check_request(output, preset, steps, seed)
+    keyframes = _keyframes(source if isinstance(source, list | tuple) else [source], poses if isinstance(poses, list | tuple) else [poses])
+    findings = survey(keyframes)
+    sensor, T_map_local = findings.sensor, local_frame(keyframes, findings)
+    route_m = route_points(np.array([keyframe.pose[:3, 3] for keyframe in keyframes]), np.inf)[1]
+
+    # Some scans stay out of a first map and out of training, so that the site can be tried on them.
+    every = int(np.clip(len(keyframes) // 25, 4, 10))
+    held_out, kept = keyframes[every // 2 :: every], [k for i, k in enumerate(keyframes) if i % every != every // 2]
+    fusion = Fusion(sensor, T_map_local, route_m)
+    for points, view in tracked(thread_map(fusion.prepare, kept), len(kept), "Fusing scans", progress):
+        fusion.add(points, view)
+    progress("Fitting surfaces", 0, 2)
+    trial_map = fusion.surface_map(fusion.finest_voxel())
+    progress("Fitting surfaces", 1, 2)
+    for points, view in thread_map(fusion.prepare, held_out):
+        fusion.add(points, view)
+    full_map = fusion.surface_map(trial_map.fine.voxel)
+    progress("Fitting surfaces", 2, 2)
+    views, T_local_map = fusion.views, fusion.T_local_map
+    del fusion
+
+    from bitloc.mapping.teaching import teach  # only now is torch worth its seconds and its memory
+
+    T_local_level = np.array([posed.T_local_level for posed in views])
+    places = find_places(T_local_level, np.array([(T_local_map @ k.pose)[:3, 3] for k in keyframes]), full_map.fine.grid, sensor)
+    renderer = Renderer(trial_map.fine.grid, places, findings, T_local_map @ np.array([k.pose for k in kept]))
+    proposer = teach(renderer, views[: len(kept)], steps, seed, progress)
+
+    finder = Finder(sensor, full_map, proposer, measure_fit(trial_map, sensor, views[len(kept) :]))
+    finder = replace(finder, calibration=find_look_alikes(finder, views[: len(kept)], progress))
+    trials = _trials(replace(finder, surfaces=trial_map), held_out, T_local_map, renderer, seed, progress)
+    site = Site(finder, T_map_local, summarize(*trials, route_m, T_map_local, 5 * places.spacing))
+    if output is not None:
+        site.save(output)
+    return site
+
+
+def require_training() -> None:
+    if find_spec("torch") is None:
+        raise BitlocError("Building a site needs PyTorch. In bitloc's source folder, run: pip install '.[train]'")
+
+
+def _check_request(output: str | os.PathLike[str] | None, preset: str, steps: int | None, seed: int) -> None:
+    if preset not in PRESETS:
+        raise BitlocError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
+    if steps is not None and steps < 1:
+        raise BitlocError(f"The number of steps must be at least 1, not {steps}.")
+    if not 0 <= seed < 1 << 63:
+        raise BitlocError(f"The seed must be from 0 to 2**63 - 1, not {seed}.")
+    if output is not None:
+        storage.check_destination(Path(output))
+    require_training()
+
+
+def _keyframes(sources: Sequence[Source], poses: Sequence[Poses]) -> list[Keyframe]:
+    if len(sources) != len(poses):
+        raise BitlocError(f"There are {len(sources)} drives and {len(poses)} pose files. Give --poses one TUM file for each drive.")
+    keyframes = []
+    for source, given in zip(sources, poses, strict=True):
+        chosen = select_keyframes(as_drive(source), given if isinstance(given, Trajectory) else read_trajectory(given))
+        check_extent(chosen)
+        keyframes += chosen if needs_deskewing(chosen) else [keyframe.still() for keyframe in chosen]
+    if len(keyframes) < _MIN_KEYFRAMES:
+        raise BitlocError(f"A site needs scans from at least {_MIN_KEYFRAMES} different poses, and these have {len(keyframes)}. Give a longer drive.")
+    check_extent(keyframes)
+    return keyframes
+
+
+def _trials(
+    finder: Finder, held_out: list[Keyframe], T_local_map: np.ndarray, renderer: Renderer, seed: int, progress: Progress
+) -> tuple[list[Trial], list[Trial]]:
+    places = len(renderer.places.positions)
+    renders = max(60, places // 10)
+
+    def trial(index: int) -> Trial:
+        if index < len(held_out):
+            return try_scan(finder, held_out[index].raw(), T_local_map @ held_out[index].pose)
+        rng = np.random.default_rng([seed, 1, index])
+        pose = renderer.pose(int(rng.integers(places)), rng)
+        return try_scan(finder, renderer.scan(pose, rng), pose)
+
+    total = len(held_out) + renders
+    trials = list(tracked(thread_map(trial, range(total)), total, "Self-check", progress))
+    return trials[: len(held_out)], trials[len(held_out) :]

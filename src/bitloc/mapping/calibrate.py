@@ -1,0 +1,48 @@
+"""Learning how well right and wrong poses fit on this site."""
+
+import numpy as np
+
+from bitloc.geometry.poses import pose_difference
+from bitloc.jit import thread_map
+from bitloc.mapping.surfaces import PosedView
+from bitloc.progress import Progress, tracked
+from bitloc.registration.surface_map import SurfaceMap
+from bitloc.registration.surfels import FLAT
+from bitloc.site.calibration import Calibration
+from bitloc.site.candidates import DISTINCT_DEG, DISTINCT_M, Matcher
+from bitloc.site.finder import THOROUGH, Finder
+from bitloc.site.sample import Sample
+from bitloc.site.sensor import SensorProfile
+
+
+def measure_fit(surfaces: SurfaceMap, sensor: SensorProfile, held_out: list[PosedView]) -> Calibration:
+    """The tolerance and the usual fit, from views that are not in the map; no look-alikes yet."""
+    held_out = held_out[:: max(1, len(held_out) // 100)]
+    samples = [Sample(posed.view, sensor.scale) for posed in held_out]
+    aligned = [Matcher(surfaces, 0.08, s).register(posed.T_local_level[None], 1)[0] for s, posed in zip(samples, held_out, strict=True)]
+    matches = np.hstack([Matcher(surfaces, 0.08, s).matches(c.pose, c.motion) for s, c in zip(samples, aligned, strict=True)])
+    residuals = abs(matches[6, (matches[8] <= FLAT) & (matches[7] < surfaces.fine.voxel)])
+    tolerance = float(np.clip(3.5 * np.median(residuals), 0.05, 0.2)) if len(residuals) else 0.08
+    fits = [Matcher(surfaces, tolerance, s).score(c.pose, c.motion).fit for s, c in zip(samples, aligned, strict=True)]
+    return Calibration(tolerance, float(np.median(fits)), np.empty((0, 4, 4)), np.empty((0, 4, 4)), np.empty(0))
+
+
+def find_look_alikes(finder: Finder, views: list[PosedView], progress: Progress) -> Calibration:
+    """For views all along the route, the best fit that a thorough search finds anywhere but at the truth."""
+    chosen = views[:1]
+    for posed in views[1:]:
+        distance, angle = pose_difference(chosen[-1].T_local_level, posed.T_local_level)
+        if distance > 0.45 * finder.proposer.places.spacing or (angle > 10 and not finder.sensor.all_round):
+            chosen.append(posed)
+
+    def best_impostor(posed: PosedView) -> tuple[np.ndarray, float]:
+        matcher, truth = finder.matcher(posed.view), posed.T_local_level
+        seeds = matcher.seeds(finder.proposer.propose(posed.view, THOROUGH.hypotheses)[0], THOROUGH.at_any_heading, THOROUGH.seeds)
+        poses = matcher.approach(seeds, THOROUGH.approached + 1)
+        distance, angle = pose_difference(poses, truth)
+        candidates = matcher.register(poses[(distance > DISTINCT_M) | (angle > DISTINCT_DEG)], THOROUGH.scored)
+        return max(((c.pose, c.fit) for c in candidates if c.differs_from(truth)), key=lambda pair: pair[1], default=(truth, 0.0))
+
+    impostors, fits = zip(*tracked(thread_map(best_impostor, chosen), len(chosen), "Finding look-alikes", progress), strict=True)
+    poses = np.array([posed.T_local_level for posed in chosen])
+    return Calibration(finder.calibration.tolerance, finder.calibration.usual_fit, poses, np.array(impostors), np.array(fits))

@@ -1,0 +1,87 @@
+"""Comparing a run or a trajectory with a reference."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bitloc.errors import BitlocError
+from bitloc.geometry.poses import pose_difference
+from bitloc.geometry.trajectory import Trajectory
+from bitloc.io.trajectories import read_trajectory
+from bitloc.report.runs import read_run
+
+RIGHT_M, RIGHT_DEG, WRONG_M = 0.5, 5.0, 2.0
+_MAX_GAP_S = 0.25  # over a longer one, an interpolated reference is no longer good to centimetres
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    median: float
+    p95: float
+    worst: float
+
+    @classmethod
+    def of(cls, errors: np.ndarray) -> "Spread | None":
+        return cls(float(errors.mean()), *np.percentile(errors, [50, 95, 100]).tolist()) if len(errors) else None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scans: int
+    """Those that the reference covers, with or without a pose."""
+    unpaired: int
+    localized: int
+    right: int
+    wrong: int
+    right_share: float
+    position_m: Spread | None
+    angle_deg: Spread | None
+
+    def __str__(self) -> str:
+        lines = [
+            f"Right   {self.right} of {self.scans} scans ({self.right_share:.1%}), within {RIGHT_M} m and {RIGHT_DEG:.0f} deg",
+            f"Wrong   {self.wrong}, more than {WRONG_M:.0f} m off",
+            f"No pose {self.scans - self.localized}",
+        ]
+        if self.unpaired:
+            lines.append(f"Left out: {self.unpaired} scans at times that the reference does not cover")
+        if self.position_m and self.angle_deg:
+            lines.append(f"{'Error':14}{'mean':>9}{'median':>9}{'95%':>9}{'worst':>9}")
+            for name, spread in (("position (m)", self.position_m), ("angle (deg)", self.angle_deg)):
+                lines.append(f"{name:14}" + "".join(f"{value:9.3f}" for value in vars(spread).values()))
+        return "\n".join(lines)
+
+
+def right_and_wrong(estimated: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    distance, angle = pose_difference(estimated, true)
+    return (distance <= RIGHT_M) & (angle <= RIGHT_DEG), distance > WRONG_M
+
+
+def evaluate(run: Trajectory | str | os.PathLike[str], reference: Trajectory | str | os.PathLike[str]) -> Evaluation:
+    """Pair by stamp and measure, without aligning the two. In a run, a scan with no pose counts as not right."""
+    if not isinstance(run, Trajectory) and Path(run).is_dir():
+        stamps, poses, stamps_assumed = read_run(Path(run))
+    else:
+        trajectory = _as_trajectory(run)
+        stamps, poses, stamps_assumed = trajectory.stamps, trajectory.poses, False
+    reference = _as_trajectory(reference)
+    true, paired = reference.at(stamps, 0.0 if stamps_assumed else _MAX_GAP_S)
+    overlapping = (stamps >= reference.stamps[0]) & (stamps <= reference.stamps[-1])
+    if not paired.any() or paired.sum() <= overlapping.sum() / 2 or (stamps_assumed and not paired.all()):
+        remedy = "The scans had no stamps: put a times.txt beside them and localize again" if stamps_assumed else "Give the reference of this drive, on the same clock"
+        raise BitlocError(
+            f"The clocks do not match: {paired.sum()} of {len(stamps)} stamps pair up. The run goes from {stamps.min():.3f} to "
+            f"{stamps.max():.3f} s, the reference from {reference.stamps[0]:.3f} to {reference.stamps[-1]:.3f} s. {remedy}."
+        )
+    found = paired & np.isfinite(poses[:, 0, 0])
+    right, wrong = (int(flags.sum()) for flags in right_and_wrong(poses[found], true[found]))
+    spreads = map(Spread.of, pose_difference(poses[found], true[found]))
+    scans = int(paired.sum())
+    return Evaluation(scans, len(stamps) - scans, int(found.sum()), right, wrong, right / scans, *spreads)
+
+
+def _as_trajectory(source: Trajectory | str | os.PathLike[str]) -> Trajectory:
+    return source if isinstance(source, Trajectory) else read_trajectory(source)

@@ -1,0 +1,131 @@
+"""From rough poses to a few registered, scored candidates. Each round uses more points on fewer poses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitloc.jit import kernel
+from bitloc.registration.correlation import HEADINGS, search
+from bitloc.registration.icp import align, match, normal_equations
+from bitloc.registration.surface_map import SurfaceMap
+from bitloc.registration.surfels import FLAT
+from bitloc.site.sample import Sample
+
+DISTINCT_M, DISTINCT_DEG = 1.0, 8.0
+"""Poses further apart than either are different answers."""
+FINAL_POINTS = 900
+_COARSE_WIDTHS = np.array([0.7, 0.7, 0.5, 0.4, 0.3, 0.25])  # in coarse voxels
+_FINE_WIDTHS = np.array([4.0, 3.0, 3.0, 2.0, 2.0, 1.5, 1.5])  # in tolerances
+_FINAL_WIDTHS = np.array([1.5, 1.5, 1.0, 1.0, 1.0])
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    pose: np.ndarray
+    """T_local_level at mid-sweep."""
+    motion: np.ndarray
+    on_map: np.ndarray
+    """For each scored point, whether it lies on a mapped surface."""
+    fit: float
+    """The share of them that do, floors and ceilings aside."""
+    counted: int
+
+    def differs_from(self, pose: np.ndarray) -> bool:
+        return apart(self.pose, pose, DISTINCT_M, DISTINCT_DEG)
+
+
+@dataclass(frozen=True, eq=False)
+class Matcher:
+    """One scan against one map."""
+
+    surfaces: SurfaceMap
+    tolerance: float
+    sample: Sample
+
+    def seeds(self, hypotheses: np.ndarray, all_round: int, keep: int) -> np.ndarray:
+        """The best poses around the hypotheses: at any heading for the first `all_round`, near their own for the rest."""
+        field, points = self.surfaces.field, self.sample.structure[:128]
+        wide, near = search(field, points, hypotheses[:all_round], HEADINGS // 2, 3), search(field, points, hypotheses[all_round:], 5, 2)
+        poses, quality = np.concatenate([wide[0], near[0]]), np.concatenate([wide[1], near[1]])
+        return poses[best_distinct(poses, quality, 1.2 * field.step, 6.0, keep, 0.5)]
+
+    def approach(self, seeds: np.ndarray, keep: int) -> np.ndarray:
+        """Pull seeds onto the coarse map, and keep the best."""
+        grid, sample, poses = self.surfaces.coarse.grid, self.sample, seeds.copy()
+        widths, still = _COARSE_WIDTHS * grid.voxel, np.zeros((len(poses), 6))
+        fits = align(grid, sample.points[:160], sample.phases, poses, still, False, widths, 0.08 * grid.voxel)
+        return poses[best_distinct(poses, fits, 0.4 * grid.voxel, 2.0, keep, 0.6)]
+
+    def register(self, poses: np.ndarray, keep: int, motion: np.ndarray | None = None, fit_to_match: float = 0.0) -> list[Candidate]:
+        """Align poses to the fine map and score the best. Those that could matter get the final polish."""
+        grid, sample, poses = self.surfaces.fine.grid, self.sample, poses.copy()
+        motions = np.zeros((len(poses), 6)) + (0 if motion is None else motion)
+        fits = align(grid, sample.points[:320], sample.phases, poses, motions, sample.moving, _FINE_WIDTHS * self.tolerance, 0.02)
+        candidates = []
+        for n in best_distinct(poses, fits, DISTINCT_M / 2, DISTINCT_DEG / 2, keep, 0.0):
+            pose, moved = poses[n : n + 1], motions[n : n + 1]
+            if fits[n] >= 0.75 * fits.max() and (not fit_to_match or self.score(pose[0], moved[0]).fit > 0.7 * fit_to_match):
+                widths = _FINAL_WIDTHS * self.tolerance
+                align(grid, sample.points[:FINAL_POINTS], sample.phases, pose, moved, sample.moving, widths, 0.004)
+            candidates.append(self.score(pose[0], moved[0]))
+        return candidates
+
+    def matches(self, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
+        """The scored points' matches, as `icp.match` lays them out."""
+        matches = np.empty((9, len(self.sample.scored)), np.float32)
+        match(self.surfaces.fine.grid, self.sample.scored, self.sample.scored_phases, pose, motion, matches)
+        return matches
+
+    def score(self, pose: np.ndarray, motion: np.ndarray) -> Candidate:
+        on_map, hits, counted = _tally(self.matches(pose, motion), self.sample.scored_upright, self.tolerance, self.surfaces.fine.voxel)
+        return Candidate(pose, motion, on_map, hits / max(counted, 1), counted)
+
+    def information(self, candidate: Candidate) -> tuple[np.ndarray, float]:
+        """The Gauss-Newton matrix of pose and motion at a candidate, and the variance of its residuals."""
+        sample, count = self.sample, min(FINAL_POINTS, len(self.sample.points))
+        matches, rows = np.empty((9, count), np.float32), np.empty((13, count), np.float32)
+        size = 12 if sample.moving else 6
+        system = np.empty((size, size + 1))
+        match(self.surfaces.fine.grid, sample.points, sample.phases, candidate.pose, candidate.motion, matches)
+        normal_equations(matches, sample.phases, self.tolerance, rows, system)
+        return system[:, :size], float(rows[size] @ rows[size]) / max(np.trace(system[:3, :3]), 1e-6)
+
+
+@kernel
+def _tally(matches: np.ndarray, upright: np.ndarray, tolerance: float, voxel: float) -> tuple[np.ndarray, int, int]:
+    on_map, hits, counted = np.empty(len(upright), np.bool_), 0, 0
+    for p in range(len(upright)):
+        flat = matches[8, p] <= FLAT
+        # A plane fitted through foliage says little, so there a point must also be near the surfel itself.
+        on_map[p] = abs(matches[6, p]) < tolerance and matches[7, p] < voxel * (1.3 if flat else 0.7)
+        if upright[p] or not (on_map[p] and abs(matches[5, p]) > 0.85):
+            hits, counted = hits + on_map[p], counted + 1
+    return on_map, hits, counted
+
+
+@kernel
+def apart(a: np.ndarray, b: np.ndarray, metres: float, degrees: float) -> bool:
+    distance = chord = 0.0
+    for i in range(3):
+        distance += (a[i, 3] - b[i, 3]) ** 2
+        for j in range(3):
+            chord += (a[i, j] - b[i, j]) ** 2
+    return distance > metres**2 or chord > 8 * np.sin(np.radians(degrees) / 2) ** 2
+
+
+@kernel
+def best_distinct(poses: np.ndarray, scores: np.ndarray, metres: float, degrees: float, keep: int, least: float) -> np.ndarray:
+    """Indices of up to `keep` poses, best first, that are apart and score at least `least` times the best."""
+    chosen, left, count = np.empty(keep, np.int64), scores.copy(), 0
+    while count < keep and len(left):
+        best = 0
+        for n in range(len(left)):
+            best = n if left[n] > left[best] else best
+        if left[best] < 0 or (count > 1 and left[best] < least * scores[chosen[0]]):
+            break
+        chosen[count], left[best] = best, -1.0
+        count += 1
+        for n in range(len(left)):
+            if left[n] >= 0 and not apart(poses[n], poses[best], metres, degrees):
+                left[n] = -1.0
+    return chosen[:count]

@@ -1,0 +1,74 @@
+"""Which points of a view to spend time on."""
+
+import numpy as np
+
+from bitloc.geometry.voxels import find_slot, table_size, voxel_key
+from bitloc.jit import kernel
+from bitloc.site.sensor import View, ground_band
+
+UPRIGHT, OTHER, GROUND = 0, 1, 2
+_SCORED = 1400
+
+
+class Sample:
+    """A view's points in two orders, so that each stage takes the prefix that it can afford.
+
+    `points` mixes structure with enough ground to hold height and tilt; `structure` has no ground, upright first.
+    """
+
+    def __init__(self, view: View, scale: float):
+        kinds = _classify(view.points, view.height, scale / 24, 1.5 * ground_band(scale))
+        order = np.argsort(kinds, kind="stable")
+        upright, other, _ = np.bincount(kinds, minlength=3)
+        self.structure = view.points.take(order[: min(upright + other, 256)], axis=0)
+
+        phases, self.stamp_phase = _phases(view.times, len(kinds))
+        self.moving = self.stamp_phase is not None
+        mixed = _interleave(order, upright, other)
+        self.points, self.phases = view.points.take(mixed, axis=0), phases[mixed]
+        scored = np.flatnonzero(kinds[mixed] != GROUND)[:_SCORED]
+        self.scored, self.scored_phases = self.points.take(scored, axis=0), self.phases[scored]
+        self.scored_upright = kinds[mixed[scored]] == UPRIGHT
+
+
+def _phases(times: np.ndarray | None, count: int) -> tuple[np.ndarray, float | None]:
+    """Times scaled to run from -0.5 to 0.5, and the stamp on that scale; zeros and None without usable times."""
+    if times is None or not count or not 0 < (span := float(np.ptp(times))) < np.inf:
+        return np.zeros(count), None
+    middle = float(times.min()) + span / 2
+    # Times that count from somewhere else, such as the epoch, put the stamp at the start of the sweep.
+    return (times - middle) / span, -middle / span if abs(middle) < max(2 * span, 0.11) else -0.5
+
+
+@kernel
+def _classify(points: np.ndarray, height: float, cell: float, clearance: float) -> np.ndarray:
+    """Ground lies near the levelling plane. Upright points share their column with others well above or below."""
+    kinds, slots = np.empty(len(points), np.uint8), np.empty(len(points), np.int64)
+    table = np.zeros(table_size(len(points)), np.int64)
+    low, high = np.empty(len(table), np.float32), np.empty(len(table), np.float32)
+    for p in range(len(points)):
+        x, y, z = points[p, 0], points[p, 1], points[p, 2]
+        kinds[p] = GROUND if abs(z + height) < clearance + 0.012 * np.sqrt(x * x + y * y) else OTHER
+        if kinds[p] == OTHER:
+            key = voxel_key(x, y, 0.0, 1 / cell)
+            slots[p] = slot = find_slot(table, key)
+            low[slot], high[slot] = (min(low[slot], z), max(high[slot], z)) if table[slot] else (z, z)
+            table[slot] = key
+    for p in range(len(points)):
+        if kinds[p] == OTHER and high[slots[p]] - low[slots[p]] > 0.6 * cell:
+            kinds[p] = UPRIGHT
+    return kinds
+
+
+@kernel
+def _interleave(order: np.ndarray, upright: int, other: int) -> np.ndarray:
+    """Deal from the three kinds in `order`, two upright to one of each other, until all have run out."""
+    mixed, at, dealt = np.empty_like(order), np.array([0, upright, upright + other]), 0
+    ends = (upright, upright + other, len(order))
+    while dealt < len(order):
+        for kind in (UPRIGHT, OTHER, UPRIGHT, GROUND):
+            if at[kind] < ends[kind]:
+                mixed[dealt] = order[at[kind]]
+                at[kind] += 1
+                dealt += 1
+    return mixed

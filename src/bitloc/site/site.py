@@ -1,0 +1,83 @@
+"""A mapped site, as users hold it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from bitloc.errors import BitlocError
+from bitloc.geometry.poses import invert, make_pose, transform
+from bitloc.geometry.scan import Scan, as_scan
+from bitloc.site import layout, storage
+from bitloc.site.check import SelfCheck
+from bitloc.site.estimate import Estimate, Hypothesis
+from bitloc.site.finder import Finder, Region
+from bitloc.site.sensor import SensorProfile
+
+Near = tuple[Sequence[float] | np.ndarray, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """Never changes once made, so threads may share one."""
+
+    finder: Finder
+    T_map_local: np.ndarray
+    """From the frame that the site works in, where z is up and coordinates are small, to that of the user's poses."""
+    check: SelfCheck
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: str = "cpu", threads: int = 1) -> "Site":
+        """Read a site and get its kernels ready, so that the first scan is as quick as the rest."""
+        if device != "cpu":
+            raise BitlocError(f"There is no back end for the device {device!r}. Use device='cpu'.")
+        description, parts = storage.read(Path(path))
+        with storage.damage_reported(Path(path)):
+            T_map_local = np.array(description["T_map_local"], np.float64).reshape(4, 4)
+            site = cls(layout.put_together(description, parts, threads), T_map_local, SelfCheck.from_json(description["check"]))
+        site.locate(np.random.default_rng(0).normal(0, site.sensor.scale / 2, (300, 3)))
+        return site
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write to a new or empty folder, or replace a site in one step."""
+        description, parts = layout.take_apart(self.finder)
+        storage.write(Path(path), {**description, "T_map_local": self.T_map_local.tolist(), "check": asdict(self.check)}, parts)
+
+    @property
+    def sensor(self) -> SensorProfile:
+        return self.finder.sensor
+
+    def propose(self, scan: Scan | np.ndarray, count: int = 8) -> list[Hypothesis]:
+        """The network's guesses, best first and unverified. A scan with no points in range has none."""
+        if count < 1:
+            raise BitlocError(f"Ask for at least one hypothesis, not {count}.")
+        view = self.sensor.view(as_scan(scan))
+        if not len(view.points):
+            return []
+        poses, scores = self.finder.proposer.propose(view, min(count, len(self.finder.proposer.places.positions)))
+        poses = self.T_map_local @ poses @ make_pose(view.R_level_sensor, np.zeros(3))
+        return [Hypothesis(pose, score) for pose, score in zip(poses, scores.tolist(), strict=True)]
+
+    def locate(self, scan: Scan | np.ndarray, near: Near | None = None) -> Estimate:
+        """Find one scan, with no history. `near` is `((x, y), radius)` or `((x, y, z), radius)` in the map's frame."""
+        estimate = self.finder.locate(as_scan(scan), None if near is None else self._region(near))
+        rotation = self.T_map_local[:3, :3]
+        if estimate.T_map_sensor is None or estimate.covariance is None:
+            return replace(estimate, weak=tuple(replace(weak, axis=rotation @ weak.axis) for weak in estimate.weak))
+        both = np.zeros((6, 6))
+        both[:3, :3] = both[3:, 3:] = rotation
+        covariance = both @ estimate.covariance @ both.T
+        return replace(estimate, T_map_sensor=self.T_map_local @ estimate.T_map_sensor, covariance=(covariance + covariance.T) / 2)
+
+    def _region(self, near: Near) -> Region:
+        try:
+            position, radius = np.array(near[0], np.float64), float(near[1])
+            usable = len(near) == 2 and position.shape in ((2,), (3,)) and np.isfinite(position).all() and radius > 0
+        except (TypeError, ValueError, IndexError):
+            usable = False
+        if not usable:
+            raise BitlocError(f"`near` must be ((x, y), radius) or ((x, y, z), radius) with a positive radius, not {near!r}.")
+        centre = transform(invert(self.T_map_local), np.append(position, 0.0)[:3])
+        return Region(centre, self.T_map_local[: len(position), :3], radius)
