@@ -64,7 +64,9 @@ class CpuEngine:
 
         return compare
 
-    def _prepare_convolution(self, operation: BinaryConv, columns: int, channels: int) -> Callable[[np.ndarray], np.ndarray]:
+    def _prepare_convolution(
+        self, operation: BinaryConv, columns: int, channels: int
+    ) -> Callable[[np.ndarray], np.ndarray]:
         form, convolve, pool, threads = self.form, convolution_kernel(self.form), self._pool, self.threads
         blocks, size, stride = -(-channels // form.block), operation.kernel, operation.stride
         shape = (columns + -columns % form.rows, blocks * form.block)

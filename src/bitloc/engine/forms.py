@@ -85,7 +85,9 @@ class Avx2(Form):
         shuffle = _declare(builder, "llvm.x86.avx2.pshuf.b", self.counter, 2)
         tables = _nibble_tables(builder.module)
         for nibble in range(8):
-            loaded = [load_vector(builder, weights, nibble * self.block + 32 * v, self.counter) for v in range(self.vectors)]
+            loaded = [
+                load_vector(builder, weights, nibble * self.block + 32 * v, self.counter) for v in range(self.vectors)
+            ]
             for word, row in zip(words, counters, strict=True):
                 chosen = builder.zext(builder.and_(builder.lshr(word, I32(4 * nibble)), I32(15)), I64)
                 table = builder.load(builder.gep(tables, [I64(0), chosen]), align=32)

@@ -27,7 +27,9 @@ class BinaryConv:
 
     def output_shape(self, kind: str, columns: int, channels: int) -> tuple[str, int, int]:
         fits = self.weights.dtype == np.uint32 and self.weights.shape[1:] == (self.kernel * channels // 32,)
-        if not (kind == "bits" and fits and 0 < self.kernel <= columns and self.stride > 0 and columns % self.stride == 0):
+        if not (
+            kind == "bits" and fits and 0 < self.kernel <= columns and self.stride > 0 and columns % self.stride == 0
+        ):
             raise BitlocError(f"The convolution to {self.target!r} does not fit its input.")
         return "sums", columns // self.stride, len(self.weights)
 

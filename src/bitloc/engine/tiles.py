@@ -14,7 +14,9 @@ from bitloc.engine.forms import FORMS, I32, I64, Form, splat
 from bitloc.jit import kernel
 
 
-def emit_tile(builder: Any, form: Form, bits: Any, bit_stride: Any, weights: Any, words: Any, sums: Any, sum_stride: Any) -> None:
+def emit_tile(
+    builder: Any, form: Form, bits: Any, bit_stride: Any, weights: Any, words: Any, sums: Any, sum_stride: Any
+) -> None:
     """Emit `sums[row, output] = 32·words − 2·popcount(bits[row] XOR weights[output])` for one tile.
 
     `bits` and `sums` point at 32-bit values, with strides counted in them; `weights` points at arranged bytes.
@@ -28,7 +30,9 @@ def emit_tile(builder: Any, form: Form, bits: Any, bit_stride: Any, weights: Any
         end = builder.add(start, I64(form.safe_words))
         for counter in counters.values():
             builder.store(form.counter(None), counter)
-        with cgutils.for_range(builder, builder.select(builder.icmp_signed("<", end, words), end, words), start) as loop:
+        with cgutils.for_range(
+            builder, builder.select(builder.icmp_signed("<", end, words), end, words), start
+        ) as loop:
             offsets = [builder.add(builder.mul(bit_stride, I64(row)), loop.index) for row in range(form.rows)]
             values = [[builder.load(counters[row, v]) for v in range(form.vectors)] for row in range(form.rows)]
             next_weights = builder.gep(weights, [builder.mul(loop.index, I64(form.block * form.word_bytes))])
@@ -67,7 +71,9 @@ def convolution_kernel(form: Form) -> Callable[..., None]:
     """The binary convolution in one form. Numba caches each apart, keyed by the numbers that it closes over."""
     number, rows, block, word_bytes = FORMS.index(form), form.rows, form.block, form.word_bytes
 
-    def convolve(bits: np.ndarray, weights: np.ndarray, size: int, stride: int, sums: np.ndarray, first: int, last: int) -> None:
+    def convolve(
+        bits: np.ndarray, weights: np.ndarray, size: int, stride: int, sums: np.ndarray, first: int, last: int
+    ) -> None:
         """Fill blocks `first` to `last` of `sums`, whose columns and outputs are padded to whole tiles."""
         batch, columns, width = bits.shape
         words, outputs = size * width, sums.shape[2]
@@ -105,7 +111,9 @@ def _at_least(typing_context: Any, sums: Any, first_sum: Any, thresholds: Any, f
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def load(at: int) -> Any:
             data = context.make_array(signature.args[at])(context, builder, args[at]).data
-            return builder.load(builder.bitcast(builder.gep(data, [args[at + 1]]), ir.VectorType(I32, 32).as_pointer()), align=4)
+            return builder.load(
+                builder.bitcast(builder.gep(data, [args[at + 1]]), ir.VectorType(I32, 32).as_pointer()), align=4
+            )
 
         return builder.bitcast(builder.icmp_signed(">=", load(0), load(2)), I32)
 

@@ -74,7 +74,14 @@ def dominant_plane(
         i = ((state >> 16) & 0xFFFF) * count >> 16
         j = ((state >> 32) & 0xFFFF) * count >> 16
         k = ((state >> 48) & 0xFFFF) * count >> 16
-        ux, uy, uz, vx, vy, vz = xs[j] - xs[i], ys[j] - ys[i], zs[j] - zs[i], xs[k] - xs[i], ys[k] - ys[i], zs[k] - zs[i]
+        ux, uy, uz, vx, vy, vz = (
+            xs[j] - xs[i],
+            ys[j] - ys[i],
+            zs[j] - zs[i],
+            xs[k] - xs[i],
+            ys[k] - ys[i],
+            zs[k] - zs[i],
+        )
         nx, ny, nz = uy * vz - uz * vy, uz * vx - ux * vz, ux * vy - uy * vx
         d = -(nx * xs[i] + ny * ys[i] + nz * zs[i])
         scale = np.float32(math.copysign(1 / (math.sqrt(nx * nx + ny * ny + nz * nz) + 1e-9), d))

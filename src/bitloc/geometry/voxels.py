@@ -18,6 +18,11 @@ def voxel_key(x: float, y: float, z: float, per_metre: float) -> int:
     return (i << 42) | (j << 21) | k
 
 
+def key_cells(keys: np.ndarray) -> np.ndarray:
+    """(N, 3) voxel coordinates of keys."""
+    return ((keys[:, None] >> np.array([42, 21, 0]) & (2 * _HALF_SPAN - 1)) - _HALF_SPAN).astype(np.int32)
+
+
 @inline
 def table_size(count: int) -> int:
     """A power of two that leaves a hash table of `count` keys at most half full."""

@@ -83,7 +83,9 @@ class Sampler:
         # An occluder stands where the view has a point, so that it is in the field of view, and is car-sized at most.
         towards = bank.points[:2, np.minimum(bank.starts[views, None] + np.arange(_OCCLUDERS), bank.starts[-1] - 1)]
         distance = np.maximum(np.hypot(*(towards * _UNIT_M)) * rng.uniform(0.2, 0.9, towards.shape[1:]), 1.0)
-        half_angle = np.minimum(np.arctan(rng.uniform(0.2, 2.2, distance.shape) / distance), 0.5 if self.all_round else 0.15)
+        half_angle = np.minimum(
+            np.arctan(rng.uniform(0.2, 2.2, distance.shape) / distance), 0.5 if self.all_round else 0.15
+        )
         half_angle *= rng.random(distance.shape) < 0.4
         top = rng.uniform(1.2, 2.6, distance.shape)
         occluders = np.stack([np.arctan2(towards[1], towards[0]) - turns[:, None], half_angle, distance, top], -1)
@@ -92,9 +94,15 @@ class Sampler:
             occluders[blind, 0, 1:] = rng.uniform((0.1, 0, 0), (0.9, 0, 0), (blind.sum(), 3))
 
         images = np.zeros((count, COLUMNS, BANDS), np.uint32)
-        _draw(bank.points, bank.starts[views], lengths, shifts, turns, tilts, heights, occluders, self.grid.tables, images)
+        _draw(
+            bank.points, bank.starts[views], lengths, shifts, turns, tilts, heights, occluders, self.grid.tables, images
+        )
         poses = bank.poses[views]
-        return images.take(self.grid.columns, axis=1), poses[:, :3, 3] + np.einsum("bij,bj->bi", poses[:, :3, :3], shifts), yaw_of(poses) + turns
+        return (
+            images.take(self.grid.columns, axis=1),
+            poses[:, :3, 3] + np.einsum("bij,bj->bi", poses[:, :3, :3], shifts),
+            yaw_of(poses) + turns,
+        )
 
 
 @kernel
@@ -109,21 +117,36 @@ def _draw(
         x, y, z = np.zeros(room, f32), np.zeros(room, f32), np.zeros(room, f32)
         cos, sin = f32(math.cos(turns[b])), f32(math.sin(turns[b]))
         shift_x, shift_y, tilt_x, tilt_y = f32(shifts[b, 0]), f32(shifts[b, 1]), f32(tilts[b, 0]), f32(tilts[b, 1])
-        us, vs, ws = points[0, start : start + count], points[1, start : start + count], points[2, start : start + count]
+        us, vs, ws = (
+            points[0, start : start + count],
+            points[1, start : start + count],
+            points[2, start : start + count],
+        )
         for p in range(count):
             u, v = f32(us[p]) * f32(_UNIT_M) - shift_x, f32(vs[p]) * f32(_UNIT_M) - shift_y
             x[p], y[p], z[p] = cos * u + sin * v, cos * v - sin * u, f32(ws[p]) * f32(_UNIT_M) + tilt_x * u + tilt_y * v
         for o in range(_OCCLUDERS):
-            bearing, half_angle, distance, top = occluders[b, o, 0], occluders[b, o, 1], occluders[b, o, 2], occluders[b, o, 3]
+            bearing, half_angle, distance, top = (
+                occluders[b, o, 0],
+                occluders[b, o, 1],
+                occluders[b, o, 2],
+                occluders[b, o, 3],
+            )
             if half_angle == 0:
                 continue
             along_x, along_y, edge = f32(math.cos(bearing)), f32(math.sin(bearing)), f32(math.cos(half_angle))
             slope = f32((top - heights[b]) / distance if distance > 0 else 1e6)
             for p in range(count):
                 reach = np.sqrt(x[p] * x[p] + y[p] * y[p])
-                hidden = (x[p] * along_x + y[p] * along_y > edge * reach) & (reach > f32(distance)) & (z[p] < slope * reach)
+                hidden = (
+                    (x[p] * along_x + y[p] * along_y > edge * reach) & (reach > f32(distance)) & (z[p] < slope * reach)
+                )
                 x[p], y[p] = (f32(0), f32(0)) if hidden else (x[p], y[p])  # inside the first ring, so left out
             for n in range(_OCCLUDER_POINTS):
                 p, angle = count + o * _OCCLUDER_POINTS + n, bearing + half_angle * (2 * n / _OCCLUDER_POINTS - 1)
-                x[p], y[p], z[p] = distance * math.cos(angle), distance * math.sin(angle), top * (n % 4 + 1) / 4 - heights[b]
+                x[p], y[p], z[p] = (
+                    distance * math.cos(angle),
+                    distance * math.sin(angle),
+                    top * (n % 4 + 1) / 4 - heights[b],
+                )
         project(x, y, z, heights[b], tables, images[b])

@@ -45,7 +45,9 @@ def train(
         network = PlaceNetwork(len(places), sampler.grid.sector[1])
     rng, tree, correlate = np.random.default_rng(seed), KDTree(places), FourierCorrelation()
     optimizer, template_optimizer = torch.optim.Adam(network.parameters(), _RATE), _TemplateAdam(network.templates)
-    for step, views in enumerate(tracked(rng.choice(len(chances), (steps, BATCH), p=chances), steps, "Training", progress)):
+    for step, views in enumerate(
+        tracked(rng.choice(len(chances), (steps, BATCH), p=chances), steps, "Training", progress)
+    ):
         images, positions, headings = sampler.draw(views, rng)
         rows, targets, shares = _soft_labels(tree, spacing, positions, headings)
         templates = hard_sign(network.templates.index_select(0, rows)).requires_grad_()
@@ -62,7 +64,9 @@ def train(
     return network.eval()
 
 
-def _soft_labels(tree: KDTree, spacing: float, positions: np.ndarray, headings: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+def _soft_labels(
+    tree: KDTree, spacing: float, positions: np.ndarray, headings: np.ndarray
+) -> tuple[Tensor, Tensor, Tensor]:
     """The batch's places, and for each view its (place, heading) classes among them with their shares.
 
     Spreading a label over the neighbours is what lets their weighted mean be finer than the lattice.
@@ -72,6 +76,8 @@ def _soft_labels(tree: KDTree, spacing: float, positions: np.ndarray, headings: 
     near /= near.sum(axis=1, keepdims=True)
     rows, local = np.unique(nearest, return_inverse=True)
     below, beyond = np.divmod(-headings[:, None] * HEADINGS / (2 * np.pi), 1)
-    targets = np.hstack([local.reshape(nearest.shape) * HEADINGS + (below.astype(int) + up) % HEADINGS for up in (0, 1)])
+    targets = np.hstack(
+        [local.reshape(nearest.shape) * HEADINGS + (below.astype(int) + up) % HEADINGS for up in (0, 1)]
+    )
     shares = np.hstack([near * (1 - beyond), near * beyond])
     return torch.from_numpy(rows), torch.from_numpy(targets), torch.from_numpy(shares).float()

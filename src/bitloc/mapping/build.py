@@ -38,7 +38,9 @@ def build(
 ) -> Site:  # fmt: skip
     """Make a site from a drive and its T_map_sensor poses, or from lists of both, and save it to `output` if given."""
     _check_request(output, preset, steps, seed)
-    keyframes = _keyframes(source if isinstance(source, list | tuple) else [source], poses if isinstance(poses, list | tuple) else [poses])
+    keyframes = _keyframes(
+        source if isinstance(source, list | tuple) else [source], poses if isinstance(poses, list | tuple) else [poses]
+    )
     findings = survey(keyframes)
     sensor, T_map_local = findings.sensor, local_frame(keyframes, findings)
     route_m = route_points(np.array([keyframe.pose[:3, 3] for keyframe in keyframes]), np.inf)[1]
@@ -50,7 +52,9 @@ def build(
     for points, view in tracked(thread_map(fusion.prepare, kept), len(kept), "Fusing scans", progress):
         fusion.add(points, view)
     progress("Fitting surfaces", 0, 2)
-    trial_map = fusion.surface_map(fusion.finest_voxel())
+    trial_map = fusion.surface_map(
+        fusion.finest_voxel([fusion.prepare(k)[1] for k in held_out[:: len(held_out) // 12 + 1]])
+    )
     progress("Fitting surfaces", 1, 2)
     for points, view in thread_map(fusion.prepare, held_out):
         fusion.add(points, view)
@@ -62,7 +66,9 @@ def build(
     from bitloc.mapping.teaching import teach  # only now is torch worth its seconds and its memory
 
     T_local_level = np.array([posed.T_local_level for posed in views])
-    places = find_places(T_local_level, np.array([(T_local_map @ k.pose)[:3, 3] for k in keyframes]), full_map.fine.grid, sensor)
+    places = find_places(
+        T_local_level, np.array([(T_local_map @ k.pose)[:3, 3] for k in keyframes]), full_map.fine.grid, sensor
+    )
     renderer = Renderer(trial_map.fine.grid, places, findings, T_local_map @ np.array([k.pose for k in kept]))
     proposer = teach(renderer, views[: len(kept)], steps, seed, progress)
 
@@ -94,14 +100,18 @@ def _check_request(output: str | os.PathLike[str] | None, preset: str, steps: in
 
 def _keyframes(sources: Sequence[Source], poses: Sequence[Poses]) -> list[Keyframe]:
     if len(sources) != len(poses):
-        raise BitlocError(f"There are {len(sources)} drives and {len(poses)} pose files. Give --poses one TUM file for each drive.")
+        raise BitlocError(
+            f"There are {len(sources)} drives and {len(poses)} pose files. Give --poses one TUM file for each drive."
+        )
     keyframes = []
     for source, given in zip(sources, poses, strict=True):
         chosen = select_keyframes(as_drive(source), given if isinstance(given, Trajectory) else read_trajectory(given))
         check_extent(chosen)
         keyframes += chosen if needs_deskewing(chosen) else [keyframe.still() for keyframe in chosen]
     if len(keyframes) < _MIN_KEYFRAMES:
-        raise BitlocError(f"A site needs scans from at least {_MIN_KEYFRAMES} different poses, and these have {len(keyframes)}. Give a longer drive.")
+        raise BitlocError(
+            f"A site needs scans from at least {_MIN_KEYFRAMES} different poses, and these have {len(keyframes)}. Give a longer drive."
+        )
     check_extent(keyframes)
     return keyframes
 

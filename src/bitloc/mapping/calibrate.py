@@ -1,5 +1,7 @@
 """Learning how well right and wrong poses fit on this site."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from bitloc.geometry.poses import pose_difference
@@ -19,12 +21,20 @@ def measure_fit(surfaces: SurfaceMap, sensor: SensorProfile, held_out: list[Pose
     """The tolerance and the usual fit, from views that are not in the map; no look-alikes yet."""
     held_out = held_out[:: max(1, len(held_out) // 100)]
     samples = [Sample(posed.view, sensor.scale) for posed in held_out]
-    aligned = [Matcher(surfaces, 0.08, s).register(posed.T_local_level[None], 1)[0] for s, posed in zip(samples, held_out, strict=True)]
-    matches = np.hstack([Matcher(surfaces, 0.08, s).matches(c.pose, c.motion) for s, c in zip(samples, aligned, strict=True)])
+    aligned = [
+        Matcher(surfaces, 0.08, s).register(posed.T_local_level[None], 1)[0]
+        for s, posed in zip(samples, held_out, strict=True)
+    ]
+    matches = np.hstack(
+        [Matcher(surfaces, 0.08, s).matches(c.pose, c.motion) for s, c in zip(samples, aligned, strict=True)]
+    )
     residuals = abs(matches[6, (matches[8] <= FLAT) & (matches[7] < surfaces.fine.voxel)])
-    tolerance = float(np.clip(3.5 * np.median(residuals), 0.05, 0.2)) if len(residuals) else 0.08
-    fits = [Matcher(surfaces, tolerance, s).score(c.pose, c.motion).fit for s, c in zip(samples, aligned, strict=True)]
-    return Calibration(tolerance, float(np.median(fits)), np.empty((0, 4, 4)), np.empty((0, 4, 4)), np.empty(0))
+    tolerance = float(np.clip(3.5 * np.median(residuals), 0.06, 0.2)) if len(residuals) else 0.08
+    matchers = [Matcher(surfaces, tolerance, sample) for sample in samples]
+    scored = [matcher.score(c.pose, c.motion) for matcher, c in zip(matchers, aligned, strict=True)]
+    fit = float(np.median([candidate.fit for candidate in scored]))
+    conflict = float(np.percentile([m.conflict(c) for m, c in zip(matchers, scored, strict=True)], 70))
+    return Calibration(tolerance, fit, conflict, np.empty((0, 4, 4)), np.empty((0, 4, 4)), np.empty(0), np.empty(0))
 
 
 def find_look_alikes(finder: Finder, views: list[PosedView], progress: Progress) -> Calibration:
@@ -35,14 +45,29 @@ def find_look_alikes(finder: Finder, views: list[PosedView], progress: Progress)
         if distance > 0.45 * finder.proposer.places.spacing or (angle > 10 and not finder.sensor.all_round):
             chosen.append(posed)
 
-    def best_impostor(posed: PosedView) -> tuple[np.ndarray, float]:
+    def best_impostor(posed: PosedView) -> tuple[np.ndarray, float, float]:
         matcher, truth = finder.matcher(posed.view), posed.T_local_level
-        seeds = matcher.seeds(finder.proposer.propose(posed.view, THOROUGH.hypotheses)[0], THOROUGH.at_any_heading, THOROUGH.seeds)
+        seeds = matcher.seeds(
+            finder.proposer.propose(posed.view, THOROUGH.hypotheses)[0], THOROUGH.at_any_heading, THOROUGH.seeds
+        )
         poses = matcher.approach(seeds, THOROUGH.approached + 1)
         distance, angle = pose_difference(poses, truth)
         candidates = matcher.register(poses[(distance > DISTINCT_M) | (angle > DISTINCT_DEG)], THOROUGH.scored)
-        return max(((c.pose, c.fit) for c in candidates if c.differs_from(truth)), key=lambda pair: pair[1], default=(truth, 0.0))
+        pose, fit = max(
+            ((c.pose, c.fit) for c in candidates if c.differs_from(truth)),
+            key=lambda pair: pair[1],
+            default=(truth, 0.0),
+        )
+        return pose, fit, matcher.sample.weights.sum()
 
-    impostors, fits = zip(*tracked(thread_map(best_impostor, chosen), len(chosen), "Finding look-alikes", progress), strict=True)
+    impostors, fits, footprints = zip(
+        *tracked(thread_map(best_impostor, chosen), len(chosen), "Finding look-alikes", progress), strict=True
+    )
     poses = np.array([posed.T_local_level for posed in chosen])
-    return Calibration(finder.calibration.tolerance, finder.calibration.usual_fit, poses, np.array(impostors), np.array(fits))
+    return replace(
+        finder.calibration,
+        poses=poses,
+        impostors=np.array(impostors),
+        impostor_fits=np.array(fits),
+        footprints=np.array(footprints),
+    )

@@ -30,7 +30,9 @@ class Keyframe:
     def straighten(self, scan: Scan) -> Scan:
         """The scan without the motion during its sweep, and so without point times."""
         moving = scan.times is not None and self.velocity.any()
-        return Scan(deskew(scan.points, scan.times, self.velocity) if moving and scan.times is not None else scan.points)
+        return Scan(
+            deskew(scan.points, scan.times, self.velocity) if moving and scan.times is not None else scan.points
+        )
 
     def still(self) -> "Keyframe":
         return replace(self, velocity=np.zeros(6))

@@ -32,7 +32,9 @@ def try_scan(finder: Finder, scan: Scan, T_local_sensor: np.ndarray) -> Trial:
     return Trial(position, bool(right), bool(wrong), "the pose found differs from the one given", errors)
 
 
-def summarize(scans: list[Trial], rendered: list[Trial], route_m: float, T_map_local: np.ndarray, radius: float) -> SelfCheck:
+def summarize(
+    scans: list[Trial], rendered: list[Trial], route_m: float, T_map_local: np.ndarray, radius: float
+) -> SelfCheck:
     return SelfCheck(route_m, _tally(scans), _tally(rendered), _weak_spots(scans + rendered, T_map_local, radius))
 
 
@@ -55,8 +57,14 @@ def _weak_spots(trials: list[Trial], T_map_local: np.ndarray, radius: float) -> 
     for i in sorted(open_misses, key=lambda i: (not trials[i].wrong, -len(open_misses.intersection(around[i])), i)):
         missed = open_misses.intersection(around[i])
         if i in open_misses and (trials[i].wrong or len(missed) >= max(2, len(around[i]) / 3)):
-            reason = trials[i].reason if trials[i].wrong else Counter(trials[j].reason for j in sorted(missed)).most_common(1)[0][0]
+            reason = (
+                trials[i].reason
+                if trials[i].wrong
+                else Counter(trials[j].reason for j in sorted(missed)).most_common(1)[0][0]
+            )
             views = sum(j in missed or trials[j].right for j in around[i])
-            spots.append(WeakSpot(tuple(transform(T_map_local, positions[i]).tolist()), radius, len(missed), views, reason))
+            spots.append(
+                WeakSpot(tuple(transform(T_map_local, positions[i]).tolist()), radius, len(missed), views, reason)
+            )
             open_misses -= missed
     return tuple(spots)

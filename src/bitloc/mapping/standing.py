@@ -24,8 +24,10 @@ def find_places(T_local_level: np.ndarray, driven: np.ndarray, grid: SurfelGrid,
 
     clear = offsets <= reach
     for start, targets, distances, keep in zip(route, nodes * spacing, offsets, clear, strict=True):
-        rays = np.column_stack([targets[keep] - start[:2], np.zeros(keep.sum())]) / np.maximum(distances[keep, None], 1e-6)
-        blocked_at = render(grid, start, rays, np.full(len(rays), 0.2), reach)
+        rays = np.column_stack([targets[keep] - start[:2], np.zeros(keep.sum())]) / np.maximum(
+            distances[keep, None], 1e-6
+        )
+        blocked_at = render(grid, start, rays, np.full(len(rays), 0.2), distances[keep])
         keep[keep] = (blocked_at > distances[keep]) | (distances[keep] < 0.75 * spacing)
 
     source = np.nonzero(clear)[0]

@@ -15,8 +15,9 @@ from bitloc.registration.surface_map import Layer, SurfaceMap
 from bitloc.registration.surfels import OPACITY, OPAQUE, centroids
 from bitloc.site.sensor import SensorProfile, View
 
-_SURFELS_PER_KM = 850_000
-_SMALL_SITE_SURFELS = 330_000
+_HOLES = 0.3
+_SURFELS_PER_KM = 1_150_000
+_SMALL_SITE_SURFELS = 450_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class Fusion:
     def __init__(self, sensor: SensorProfile, T_map_local: np.ndarray, route_length: float):
         self.sensor, self.T_local_map = sensor, invert(T_map_local)
         self.views: list[PosedView] = []
-        self._means = VoxelMeans(max(0.04, sensor.scale / 80))
+        self._means = VoxelMeans(max(0.04, sensor.scale / 110))
         self._budget = max(_SMALL_SITE_SURFELS, _SURFELS_PER_KM * route_length / 1000)
 
     def prepare(self, keyframe: Keyframe) -> tuple[np.ndarray, PosedView]:
@@ -46,18 +47,28 @@ class Fusion:
         scan, pose, sensor = keyframe.straighten(keyframe.raw()), self.T_local_map @ keyframe.pose, self.sensor
         kept = thin(scan.points, self._means.voxel, sensor.min_range, sensor.max_range, 150_000)
         view = sensor.view(scan)
-        return transform(pose, scan.points[np.sort(kept)]), PosedView(view, pose @ make_pose(view.R_level_sensor.T, np.zeros(3)))
+        return transform(pose, scan.points[np.sort(kept)]), PosedView(
+            view, pose @ make_pose(view.R_level_sensor.T, np.zeros(3))
+        )
 
     def add(self, points: np.ndarray, view: PosedView) -> None:
         self._means.add(points)
         self.views.append(view)
 
-    def finest_voxel(self) -> float:
-        """The smallest voxel that keeps the map within its size."""
+    def finest_voxel(self, unseen: list[PosedView]) -> float:
+        """The smallest voxel that keeps the map within its size, and leaves few holes for unseen views to fall in."""
         points, _ = self._means.means()
         voxel = 1.75 * self._means.voxel
         while (count := len(thin(points, voxel, 0.0, np.inf, len(points)))) > self._budget:
             voxel *= max(1.03, (count / self._budget) ** 0.55)
+        fresh = [transform(posed.T_local_level, posed.view.points) for posed in unseen]
+        both = np.vstack([points, *fresh])
+        while voxel < self.sensor.scale / 38:
+            # Thinning keeps the first point of each voxel, so a fresh point survives only where the map has none.
+            kept = thin(both, voxel, 0.0, np.inf, len(both))
+            if (kept >= len(points)).sum() <= _HOLES * sum(map(len, fresh)):
+                break
+            voxel *= 1.12
         return round(voxel, 3)
 
     def surface_map(self, voxel: float) -> SurfaceMap:

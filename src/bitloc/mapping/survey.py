@@ -105,7 +105,9 @@ def _map_up(clouds: list[np.ndarray], poses: np.ndarray, band: float) -> np.ndar
     return np.array([0.0, 0.0, np.sign(up[2])]) if abs(up[2]) > math.cos(math.radians(4)) else up
 
 
-def _ground_normal(clouds: list[np.ndarray], poses: np.ndarray, guess: np.ndarray, band: float) -> tuple[np.ndarray, float]:
+def _ground_normal(
+    clouds: list[np.ndarray], poses: np.ndarray, guess: np.ndarray, band: float
+) -> tuple[np.ndarray, float]:
     level = levelling_rotation(guess)
     turned = (cloud @ (level @ pose[:3, :3]).T for cloud, pose in zip(clouds, poses, strict=True))
     planes = np.array([dominant_plane(cloud, math.cos(math.radians(40)), 2.0, band, 1.0) for cloud in turned])

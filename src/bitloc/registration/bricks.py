@@ -68,7 +68,9 @@ def _mask_bits(masks: np.ndarray) -> np.ndarray:
 @inline
 def page_at(directory: np.ndarray, i: int, j: int, k: int) -> int:
     a, b, c = np.uint64(i >> 5), np.uint64(j >> 5), np.uint64(k >> 5)
-    inside = (a < np.uint64(directory.shape[0])) & (b < np.uint64(directory.shape[1])) & (c < np.uint64(directory.shape[2]))
+    inside = (
+        (a < np.uint64(directory.shape[0])) & (b < np.uint64(directory.shape[1])) & (c < np.uint64(directory.shape[2]))
+    )
     return directory[a, b, c] if inside else 0
 
 

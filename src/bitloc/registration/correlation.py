@@ -33,7 +33,9 @@ class Field(NamedTuple):
 def make_field(points: np.ndarray, surfels: np.ndarray, step: float) -> Field:
     # Walls say most about where a scan is, foliage less, and floors and ceilings next to nothing.
     upright = abs(surfels[:, 5] * NORMAL_UNIT) < 0.75
-    peaks = np.where(upright, np.where(surfels[:, THICKNESS] <= FLAT, 1.0, 0.8), np.where(surfels[:, THICKNESS] <= FLAT, 0.3, 0.6))
+    peaks = np.where(
+        upright, np.where(surfels[:, THICKNESS] <= FLAT, 1.0, 0.8), np.where(surfels[:, THICKNESS] <= FLAT, 0.3, 0.6)
+    )
     cells = points / (step, step, step * _LAYER_STEPS)
     high = cells.max(axis=0).astype(int) + 2
     directory = np.zeros((high[2] + 1, high[1] // _TILE + 1, high[0] // _TILE + 1), np.int32)
@@ -71,7 +73,9 @@ def _add_windows(typing_context: Any, tiles: Any, starts: Any, sums: Any) -> Any
     """`sums` (64 uint16) = the total of the 8×8 windows at `starts`, whose number is a multiple of 16."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        source, offsets, target = (context.make_array(t)(context, builder, a) for t, a in zip(signature.args, args, strict=True))
+        source, offsets, target = (
+            context.make_array(t)(context, builder, a) for t, a in zip(signature.args, args, strict=True)
+        )
         index, word = ir.IntType(64), ir.IntType(64)
         narrow, wide = ir.VectorType(ir.IntType(8), WINDOW), ir.VectorType(ir.IntType(16), WINDOW)
         totals = [numba.core.cgutils.alloca_once_value(builder, wide(None)) for _ in range(WINDOW)]
@@ -84,7 +88,9 @@ def _add_windows(typing_context: Any, tiles: Any, starts: Any, sums: Any) -> Any
                     address = builder.bitcast(builder.gep(corner, [index(row * _ROW)]), word.as_pointer())
                     rows[row] = builder.add(rows[row], builder.load(address, align=1))
             for total, bytes_ in zip(totals, rows, strict=True):
-                builder.store(builder.add(builder.load(total), builder.zext(builder.bitcast(bytes_, narrow), wide)), total)
+                builder.store(
+                    builder.add(builder.load(total), builder.zext(builder.bitcast(bytes_, narrow), wide)), total
+                )
         for row, total in enumerate(totals):
             address = builder.bitcast(builder.gep(target.data, [index(row * WINDOW)]), wide.as_pointer())
             builder.store(builder.load(total), address, align=2)
@@ -95,7 +101,11 @@ def _add_windows(typing_context: Any, tiles: Any, starts: Any, sums: Any) -> Any
 @inline
 def _window_start(directory: np.ndarray, i: int, j: int, k: int) -> int:
     u, v, layer = np.uint64(i >> 5), np.uint64(j >> 5), np.uint64(k)
-    inside = (layer < np.uint64(directory.shape[0])) & (v < np.uint64(directory.shape[1])) & (u < np.uint64(directory.shape[2]))
+    inside = (
+        (layer < np.uint64(directory.shape[0]))
+        & (v < np.uint64(directory.shape[1]))
+        & (u < np.uint64(directory.shape[2]))
+    )
     return (directory[layer, v, u] * _ROW + (j & 31)) * _ROW + (i & 31) if inside else 0
 
 
@@ -125,9 +135,7 @@ def correlate(field: Field, points: np.ndarray, pose: np.ndarray, first: int, sc
 
 
 @kernel
-def search(
-    field: Field, points: np.ndarray, poses: np.ndarray, turn: int, peaks: int
-) -> tuple[np.ndarray, np.ndarray]:
+def search(field: Field, points: np.ndarray, poses: np.ndarray, turn: int, peaks: int) -> tuple[np.ndarray, np.ndarray]:
     """The best `peaks` separate poses around each of `poses`, within `turn` headings either way, with scores 0 to 1."""
     count = min(2 * turn + 1, HEADINGS)
     scores = np.empty((count, WINDOW * WINDOW), np.uint16)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from bitloc.geometry.planes import add_moments, fit_plane
-from bitloc.geometry.voxels import find_slot, table_size, voxel_key
+from bitloc.geometry.voxels import find_slot, key_cells, table_size, voxel_key
 from bitloc.jit import kernel
 from bitloc.registration.bricks import brick_order, index_bricks, pack_cells, voxel_at
 from bitloc.registration.surfels import FLAT, OFFSET_UNIT, OPACITY, OPAQUE, THICKNESS, THICKNESS_UNIT
@@ -23,7 +23,11 @@ class VoxelMeans:
         if self.count + len(points) > len(self._sums):
             held, held_weights = self.means()
             size = int(table_size(self.count + len(points)))
-            self._keys, self._rows, self._sums = np.zeros(size, np.int64), np.zeros(size, np.int32), np.zeros((size // 2, 4))
+            self._keys, self._rows, self._sums = (
+                np.zeros(size, np.int64),
+                np.zeros(size, np.int32),
+                np.zeros((size // 2, 4)),
+            )
             self.count = _accumulate(held, held_weights, self.voxel, self._keys, self._rows, self._sums, 0)
         weights = np.ones(len(points)) if weights is None else weights
         self.count = _accumulate(points, weights, self.voxel, self._keys, self._rows, self._sums, self.count)
@@ -32,6 +36,13 @@ class VoxelMeans:
         """(N, 3) centroids and the weight behind each."""
         sums = self._sums[: self.count]
         return sums[:, :3] / sums[:, 3:], sums[:, 3].copy()
+
+    def cells(self) -> np.ndarray:
+        """Each mean's voxel. Rounding can put a mean just outside it, so it cannot be worked out from the mean."""
+        used = np.flatnonzero(self._keys)
+        keys = np.empty(self.count, np.int64)
+        keys[self._rows[used]] = self._keys[used]
+        return key_cells(keys)
 
 
 def fit_surfels(points: np.ndarray, weights: np.ndarray, voxel: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -42,7 +53,7 @@ def fit_surfels(points: np.ndarray, weights: np.ndarray, voxel: float) -> tuple[
     merged = VoxelMeans(voxel)
     merged.add(points, weights)
     means, totals = merged.means()
-    cells = np.floor(means * (1 / voxel)).astype(np.int32)
+    cells = merged.cells()
     order = brick_order(cells)
     cells, means, totals = cells[order], means[order], totals[order]
     index = index_bricks(*pack_cells(cells))
@@ -54,7 +65,13 @@ def fit_surfels(points: np.ndarray, weights: np.ndarray, voxel: float) -> tuple[
 
 @kernel
 def _accumulate(
-    points: np.ndarray, weights: np.ndarray, voxel: float, keys: np.ndarray, rows: np.ndarray, sums: np.ndarray, count: int
+    points: np.ndarray,
+    weights: np.ndarray,
+    voxel: float,
+    keys: np.ndarray,
+    rows: np.ndarray,
+    sums: np.ndarray,
+    count: int,
 ) -> int:
     for p in range(len(points)):
         key = voxel_key(points[p, 0], points[p, 1], points[p, 2], 1 / voxel)
@@ -99,7 +116,11 @@ def _fit(
             thickness = max(thickness, (FLAT + 1) * THICKNESS_UNIT)
         # Normals are kept to 1/32, which costs a degree and saves a fifth of the file. Their sign is arbitrary.
         scale = math.copysign(31.0, nx + 2 * ny + 4 * nz)
-        surfels[s, 3], surfels[s, 4], surfels[s, 5] = 4 * round(nx * scale), 4 * round(ny * scale), 4 * round(nz * scale)
+        surfels[s, 3], surfels[s, 4], surfels[s, 5] = (
+            4 * round(nx * scale),
+            4 * round(ny * scale),
+            4 * round(nz * scale),
+        )
         surfels[s, THICKNESS] = min(round(thickness / THICKNESS_UNIT), 32)
         surfels[s, OPACITY] = OPAQUE
 

@@ -19,20 +19,26 @@ NO_MATCH = 1e3
 
 
 @inline
-def _lever(pose: np.ndarray, motion: np.ndarray, x: float, y: float, z: float, phase: float) -> tuple[float, float, float]:
+def _lever(
+    pose: np.ndarray, motion: np.ndarray, x: float, y: float, z: float, phase: float
+) -> tuple[float, float, float]:
     """From the sensor to a point, in the map's axes."""
     u = pose[0, 0] * x + pose[0, 1] * y + pose[0, 2] * z
     v = pose[1, 0] * x + pose[1, 1] * y + pose[1, 2] * z
     w = pose[2, 0] * x + pose[2, 1] * y + pose[2, 2] * z
+    a, b, c = phase * motion[3], phase * motion[4], phase * motion[5]
+    p, q, r = b * w - c * v, c * u - a * w, a * v - b * u
     return (
-        u + phase * (motion[0] + motion[4] * w - motion[5] * v),
-        v + phase * (motion[1] + motion[5] * u - motion[3] * w),
-        w + phase * (motion[2] + motion[3] * v - motion[4] * u),
+        u + p + (b * r - c * q) / 2 + phase * motion[0],
+        v + q + (c * p - a * r) / 2 + phase * motion[1],
+        w + r + (a * q - b * p) / 2 + phase * motion[2],
     )
 
 
 @kernel
-def match(grid: SurfelGrid, points: np.ndarray, phases: np.ndarray, pose: np.ndarray, motion: np.ndarray, out: np.ndarray) -> None:
+def match(
+    grid: SurfelGrid, points: np.ndarray, phases: np.ndarray, pose: np.ndarray, motion: np.ndarray, out: np.ndarray
+) -> None:
     """Fill the columns of `out` (9, N) float32 with each point's lever, normal, residual, distance and thickness.
 
     A point with no surfel nearby gets a zero normal, and `NO_MATCH` for the residual and distance.
@@ -41,7 +47,13 @@ def match(grid: SurfelGrid, points: np.ndarray, phases: np.ndarray, pose: np.nda
     for p in range(out.shape[1]):
         x, y, z = _lever(pose, motion, points[p, 0], points[p, 1], points[p, 2], phases[p])
         s, dx, dy, dz = nearest_surfel(
-            directory, pages, bricks, surfels, (x + pose[0, 3]) / voxel, (y + pose[1, 3]) / voxel, (z + pose[2, 3]) / voxel
+            directory,
+            pages,
+            bricks,
+            surfels,
+            (x + pose[0, 3]) / voxel,
+            (y + pose[1, 3]) / voxel,
+            (z + pose[2, 3]) / voxel,
         )
         unit = NORMAL_UNIT if s >= 0 else 0.0
         at = np.uint64(max(s, 0))
@@ -53,14 +65,24 @@ def match(grid: SurfelGrid, points: np.ndarray, phases: np.ndarray, pose: np.nda
 
 
 @kernel
-def normal_equations(matches: np.ndarray, phases: np.ndarray, width: float, rows: np.ndarray, system: np.ndarray) -> None:
+def normal_equations(
+    matches: np.ndarray, phases: np.ndarray, width: float, rows: np.ndarray, system: np.ndarray
+) -> None:
     """Fill `system` (n, n + 1) with [H | g] for n = 6 or 12 unknowns, under a Geman-McClure kernel of `width` metres.
 
     `rows` (13, N) float32 is scratch space.
     """
     f32, count, size = np.float32, matches.shape[1], len(system)
     for p in range(count):
-        x, y, z, nx, ny, nz, e = matches[0, p], matches[1, p], matches[2, p], matches[3, p], matches[4, p], matches[5, p], matches[6, p]
+        x, y, z, nx, ny, nz, e = (
+            matches[0, p],
+            matches[1, p],
+            matches[2, p],
+            matches[3, p],
+            matches[4, p],
+            matches[5, p],
+            matches[6, p],
+        )
         # The root of the weight. Foliage and edges, whose normals mean less, count for less.
         root = f32(1) / ((f32(1) + e * e * f32(1 / width**2)) * (f32(1) + matches[8, p] * matches[8, p] * f32(1 / 600)))
         nx, ny, nz = nx * root, ny * root, nz * root

@@ -74,7 +74,7 @@ def count_rays(grid: SurfelGrid, origin: np.ndarray, points: np.ndarray, counts:
 
 @kernel
 def render(
-    grid: SurfelGrid, origin: np.ndarray, directions: np.ndarray, draws: np.ndarray, max_range: float
+    grid: SurfelGrid, origin: np.ndarray, directions: np.ndarray, draws: np.ndarray, max_ranges: np.ndarray
 ) -> np.ndarray:
     """Each ray's range, or infinity. A ray ends where the light left in it falls below its draw from (0, 1)."""
     directory, pages, bricks, surfels, voxel = grid
@@ -83,7 +83,7 @@ def render(
     for r in range(len(directions)):
         direction, t, light = (directions[r, 0], directions[r, 1], directions[r, 2]), 0.0, 1.0
         while True:
-            s, hit, t = _next_surfel(directory, pages, bricks, surfels, start, direction, t, max_range / voxel)
+            s, hit, t = _next_surfel(directory, pages, bricks, surfels, start, direction, t, max_ranges[r] / voxel)
             if s < 0:
                 break
             light *= 1 - surfels[s, OPACITY] / OPAQUE

@@ -71,7 +71,11 @@ def evaluate(run: Trajectory | str | os.PathLike[str], reference: Trajectory | s
     true, paired = reference.at(stamps, 0.0 if stamps_assumed else _MAX_GAP_S)
     overlapping = (stamps >= reference.stamps[0]) & (stamps <= reference.stamps[-1])
     if not paired.any() or paired.sum() <= overlapping.sum() / 2 or (stamps_assumed and not paired.all()):
-        remedy = "The scans had no stamps: put a times.txt beside them and localize again" if stamps_assumed else "Give the reference of this drive, on the same clock"
+        remedy = (
+            "The scans had no stamps: put a times.txt beside them and localize again"
+            if stamps_assumed
+            else "Give the reference of this drive, on the same clock"
+        )
         raise BitlocError(
             f"The clocks do not match: {paired.sum()} of {len(stamps)} stamps pair up. The run goes from {stamps.min():.3f} to "
             f"{stamps.max():.3f} s, the reference from {reference.stamps[0]:.3f} to {reference.stamps[-1]:.3f} s. {remedy}."

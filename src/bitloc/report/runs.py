@@ -53,7 +53,16 @@ def localize(
             estimate = site.locate(np.empty((0, 3)) if scan is None else scan)
             evidence = f"{estimate.fit:.3f}", f"{estimate.rival_fit:.3f}", f"{1e3 * (time.perf_counter() - start):.2f}"
             pose, reason = estimate.T_map_sensor, reason or estimate.reason
-            rows.writerow([index, f"{stamp:.6f}", estimate.state, *([""] * 7 if pose is None else pose_cells(pose)), *evidence, reason])
+            rows.writerow(
+                [
+                    index,
+                    f"{stamp:.6f}",
+                    estimate.state,
+                    *([""] * 7 if pose is None else pose_cells(pose)),
+                    *evidence,
+                    reason,
+                ]
+            )
             if pose is not None:
                 poses.write(tum_line(stamp, pose))
             outcomes[reason or estimate.state.value] += 1
@@ -64,25 +73,37 @@ def localize(
 
 def check_destination(folder: Path) -> None:
     marker = folder / "run.json"
-    if folder.exists() and not (marker.is_file() and _FORMAT.encode() in marker.read_bytes()) and (folder.is_file() or any(folder.iterdir())):
-        raise BitlocError(f"{folder} is not an empty folder or a bitloc run, so it was left alone. Give -o a new folder.")
+    if (
+        folder.exists()
+        and not (marker.is_file() and _FORMAT.encode() in marker.read_bytes())
+        and (folder.is_file() or any(folder.iterdir()))
+    ):
+        raise BitlocError(
+            f"{folder} is not an empty folder or a bitloc run, so it was left alone. Give -o a new folder."
+        )
 
 
 def read_run(folder: Path) -> tuple[np.ndarray, np.ndarray, bool]:
     """Every scan's stamp and pose (NaN where it has none), and whether the stamps were only assumed."""
     table, marker = folder / "scans.csv", folder / "run.json"
     if not table.is_file():
-        raise BitlocError(f"{folder} is not a run: it has no scans.csv. Give the folder that `bitloc localize` wrote, or a TUM file.")
+        raise BitlocError(
+            f"{folder} is not a run: it has no scans.csv. Give the folder that `bitloc localize` wrote, or a TUM file."
+        )
     try:
         rows = csv.DictReader(read_text(table).splitlines())
-        values = np.array([[float(row["stamp"]), *(float(row[name] or "nan") for name in _POSE_COLUMNS)] for row in rows]).reshape(-1, 8)
+        values = np.array(
+            [[float(row["stamp"]), *(float(row[name] or "nan") for name in _POSE_COLUMNS)] for row in rows]
+        ).reshape(-1, 8)
         found = np.isfinite(values).all(axis=1)
         poses = np.full((len(values), 4, 4), np.nan)
         if found.any():
             poses[found] = make_pose(Rotation.from_quat(values[found, 4:]).as_matrix(), values[found, 1:4])
         stamps_assumed = marker.is_file() and bool(json.loads(read_text(marker))["stamps_assumed"])
     except (ValueError, KeyError, TypeError, csv.Error) as error:
-        raise BitlocError(f"The run {folder} is not as bitloc wrote it ({error}). Localize again, or give its poses.tum.") from error
+        raise BitlocError(
+            f"The run {folder} is not as bitloc wrote it ({error}). Localize again, or give its poses.tum."
+        ) from error
     if not len(values):
         raise BitlocError(f"The run {folder} holds no scans. Localize again.")
     return values[:, 0], poses, stamps_assumed

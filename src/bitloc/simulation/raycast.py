@@ -58,7 +58,11 @@ def _hit(solids: np.ndarray, s: int, origin: Vector, direction: Vector, free_pat
 @kernel
 def _brightness(solids: np.ndarray, s: int, origin: Vector, direction: Vector, distance: float) -> float:
     """Reflectivity, dimmed by the angle of incidence."""
-    point = (origin[0] + distance * direction[0], origin[1] + distance * direction[1], origin[2] + distance * direction[2])
+    point = (
+        origin[0] + distance * direction[0],
+        origin[1] + distance * direction[1],
+        origin[2] + distance * direction[2],
+    )
     x, y, z = _to_shape(solids, s, point, 1.0)
     if solids[s, SHAPE] == BOX:
         face = max(abs(x), abs(y), abs(z))

@@ -39,7 +39,9 @@ def town(fixed: Rng, daily: Rng, length: float = 1000.0) -> Scene:
                     _street_side(world, fixed, daily, origin, yaw, hand, start + 10, end - 10)
     snake = [(x, y, 0) for row, y in enumerate(ys) for x in (xs[:: -1 if row % 2 else 1][[0, -1]])]
     traffic = ((CAR, 1.75, 8.0, 90.0), (CAR, -1.75, -8.0, 90.0), (PERSON, 7.0, 1.3, 50.0), (PERSON, -7.0, -1.3, 50.0))
-    return Scene(world, Route(_cut(snake, length), speed=8.0, sensor_height=1.8, lane=1.75, corner_m=5), traffic=traffic)
+    return Scene(
+        world, Route(_cut(snake, length), speed=8.0, sensor_height=1.8, lane=1.75, corner_m=5), traffic=traffic
+    )
 
 
 def _street_side(
@@ -156,7 +158,9 @@ def orchard(fixed: Rng, daily: Rng, rows: int = 6, row_length: float = 50.0) -> 
                 world.blob(foot + clump + daily.normal(0, 0.015, 3), fixed.uniform(0.25, 0.4, 3), depth=0.12)
     ends = np.array([16, 22 + row_length])
     snake = [(x, 22 + 4 * row, 0) for row in range(rows) for x in ends[:: -1 if row % 2 else 1]]
-    return Scene(world, Route(np.array(snake), speed=1.5, sensor_height=1.2, lane=0.25, corner_m=0.8, sway_deg=(3, 3, 4)))
+    return Scene(
+        world, Route(np.array(snake), speed=1.5, sensor_height=1.2, lane=0.25, corner_m=0.8, sway_deg=(3, 3, 4))
+    )
 
 
 def corridor(fixed: Rng, daily: Rng, length: float = 50.0) -> Scene:
@@ -170,7 +174,9 @@ def corridor(fixed: Rng, daily: Rng, length: float = 50.0) -> Scene:
         for x in daily.uniform(6, length + 8, int(length / 25)):
             world.box((x, wall, 0), daily.uniform(0.4, 0.8, 3))
     line = np.array([(7, 5 + width / 2, 0), (7 + length, 5 + width / 2, 0)])
-    return Scene(world, Route(line, speed=1.0, sensor_height=0.7, lane=0.3, corner_m=0.5), SpinningSensor(16, 900, 15, -15))
+    return Scene(
+        world, Route(line, speed=1.0, sensor_height=0.7, lane=0.3, corner_m=0.5), SpinningSensor(16, 900, 15, -15)
+    )
 
 
 def _cut(waypoints: list | np.ndarray, length: float) -> np.ndarray:

@@ -6,8 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from bitloc.geometry.poses import invert
-
-_NEIGHBOURS = 4
+from bitloc.jit import kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,24 +14,40 @@ class Calibration:
     tolerance: float
     """How far from a mapped surface a point may be and still lie on it."""
     usual_fit: float
-    """Of a scan that is not in the map, at its true pose."""
+    usual_conflict: float
+    """Both of a scan that is not in the map, at its true pose."""
     poses: np.ndarray
     """(N, 4, 4) T_local_level of mapping scans."""
     impostors: np.ndarray
     """(N, 4, 4) the wrong pose at which each fitted best."""
     impostor_fits: np.ndarray
+    footprints: np.ndarray
+    """How many cells of the plan each scan's structure covered."""
 
     @cached_property
-    def _keys(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.ascontiguousarray(self.poses[:, :3, 3]), np.ascontiguousarray(self.poses[:, :2, 0])
+    def _keys(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.poses[:, :3, 3].copy(), self.poses[:, :2, 0].copy(), self.impostors @ invert(self.poses)
 
-    def look_alikes(self, pose: np.ndarray, turn_cost: float) -> tuple[np.ndarray, np.ndarray]:
-        """Where the mapping scans nearest to `pose` say that it could be mistaken for, and how well they fitted there.
+    def nearest(self, pose: np.ndarray, turn_cost: float, count: int = 4) -> np.ndarray:
+        """The mapping scans most like one taken at `pose`. Facing 60° another way counts as `turn_cost` metres."""
+        return _nearest(*self._keys[:2], pose, turn_cost, min(count, len(self.poses)))
 
-        Facing 60° another way counts as `turn_cost` metres.
-        """
-        positions, facing = self._keys
-        offsets = positions - pose[:3, 3]
-        distances = np.einsum("ij,ij->i", offsets, offsets) + 8 * offsets[:, 2] ** 2 - 2 * turn_cost**2 * (facing @ pose[:2, 0])
-        nearest = np.argpartition(distances, _NEIGHBOURS)[:_NEIGHBOURS] if len(distances) > _NEIGHBOURS else slice(None)
-        return self.impostors[nearest] @ invert(self.poses[nearest]) @ pose, self.impostor_fits[nearest]
+    def twins(self, scans: np.ndarray, pose: np.ndarray) -> np.ndarray:
+        """Where `pose` would be mistaken for, if it were confused as each of those scans was."""
+        return self._keys[2][scans] @ pose
+
+
+@kernel
+def _nearest(positions: np.ndarray, facing: np.ndarray, pose: np.ndarray, turn_cost: float, count: int) -> np.ndarray:
+    found, costs = np.zeros(count, np.int64), np.full(count, np.inf)
+    for n in range(len(positions)):
+        cost = (positions[n, 0] - pose[0, 3]) ** 2 + (positions[n, 1] - pose[1, 3]) ** 2
+        cost += (3 * (positions[n, 2] - pose[2, 3])) ** 2  # another storey is far away
+        cost -= 2 * turn_cost**2 * (facing[n, 0] * pose[0, 0] + facing[n, 1] * pose[1, 0])
+        for rank in range(count - 1, -1, -1):
+            if cost >= costs[rank]:
+                break
+            if rank + 1 < count:
+                found[rank + 1], costs[rank + 1] = found[rank], costs[rank]
+            found[rank], costs[rank] = n, cost
+    return found

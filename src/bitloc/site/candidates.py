@@ -7,6 +7,7 @@ import numpy as np
 from bitloc.jit import kernel
 from bitloc.registration.correlation import HEADINGS, search
 from bitloc.registration.icp import align, match, normal_equations
+from bitloc.registration.rays import render
 from bitloc.registration.surface_map import SurfaceMap
 from bitloc.registration.surfels import FLAT
 from bitloc.site.sample import Sample
@@ -14,6 +15,7 @@ from bitloc.site.sample import Sample
 DISTINCT_M, DISTINCT_DEG = 1.0, 8.0
 """Poses further apart than either are different answers."""
 FINAL_POINTS = 900
+_CONFLICT_RAYS = 400
 _COARSE_WIDTHS = np.array([0.7, 0.7, 0.5, 0.4, 0.3, 0.25])  # in coarse voxels
 _FINE_WIDTHS = np.array([4.0, 3.0, 3.0, 2.0, 2.0, 1.5, 1.5])  # in tolerances
 _FINAL_WIDTHS = np.array([1.5, 1.5, 1.0, 1.0, 1.0])
@@ -27,8 +29,9 @@ class Candidate:
     on_map: np.ndarray
     """For each scored point, whether it lies on a mapped surface."""
     fit: float
-    """The share of them that do, floors and ceilings aside."""
+    """The weighted share of them that do, floors and ceilings aside."""
     counted: int
+    """How many points that share is of."""
 
     def differs_from(self, pose: np.ndarray) -> bool:
         return apart(self.pose, pose, DISTINCT_M, DISTINCT_DEG)
@@ -45,7 +48,10 @@ class Matcher:
     def seeds(self, hypotheses: np.ndarray, all_round: int, keep: int) -> np.ndarray:
         """The best poses around the hypotheses: at any heading for the first `all_round`, near their own for the rest."""
         field, points = self.surfaces.field, self.sample.structure[:128]
-        wide, near = search(field, points, hypotheses[:all_round], HEADINGS // 2, 3), search(field, points, hypotheses[all_round:], 5, 2)
+        wide, near = (
+            search(field, points, hypotheses[:all_round], HEADINGS // 2, 3),
+            search(field, points, hypotheses[all_round:], 5, 2),
+        )
         poses, quality = np.concatenate([wide[0], near[0]]), np.concatenate([wide[1], near[1]])
         return poses[best_distinct(poses, quality, 1.2 * field.step, 6.0, keep, 0.5)]
 
@@ -56,19 +62,32 @@ class Matcher:
         fits = align(grid, sample.points[:160], sample.phases, poses, still, False, widths, 0.08 * grid.voxel)
         return poses[best_distinct(poses, fits, 0.4 * grid.voxel, 2.0, keep, 0.6)]
 
-    def register(self, poses: np.ndarray, keep: int, motion: np.ndarray | None = None, fit_to_match: float = 0.0) -> list[Candidate]:
+    def register(
+        self, poses: np.ndarray, keep: int, motion: np.ndarray | None = None, fit_to_match: float = 0.0
+    ) -> list[Candidate]:
         """Align poses to the fine map and score the best. Those that could matter get the final polish."""
         grid, sample, poses = self.surfaces.fine.grid, self.sample, poses.copy()
         motions = np.zeros((len(poses), 6)) + (0 if motion is None else motion)
-        fits = align(grid, sample.points[:320], sample.phases, poses, motions, sample.moving, _FINE_WIDTHS * self.tolerance, 0.02)
+        fits = align(
+            grid, sample.points[:320], sample.phases, poses, motions, sample.moving, _FINE_WIDTHS * self.tolerance, 0.02
+        )
         candidates = []
         for n in best_distinct(poses, fits, DISTINCT_M / 2, DISTINCT_DEG / 2, keep, 0.0):
             pose, moved = poses[n : n + 1], motions[n : n + 1]
-            if fits[n] >= 0.75 * fits.max() and (not fit_to_match or self.score(pose[0], moved[0]).fit > 0.7 * fit_to_match):
+            if fits[n] >= 0.75 * fits.max() and (
+                not fit_to_match or self.score(pose[0], moved[0]).fit > 0.7 * fit_to_match
+            ):
                 widths = _FINAL_WIDTHS * self.tolerance
                 align(grid, sample.points[:FINAL_POINTS], sample.phases, pose, moved, sample.moving, widths, 0.004)
             candidates.append(self.score(pose[0], moved[0]))
         return candidates
+
+    def persist(self, pose: np.ndarray) -> list[Candidate]:
+        """Register one pose at length, for a sweep bent by a sharp turn or a pose that slides in slowly."""
+        grid, sample, poses, motions = self.surfaces.coarse.grid, self.sample, pose[None].copy(), np.zeros((1, 6))
+        widths = np.repeat(_COARSE_WIDTHS, 3) * grid.voxel
+        align(grid, sample.points[:480], sample.phases, poses, motions, sample.moving, widths, 0.01 * grid.voxel)
+        return self.register(poses, 1, motions[0])
 
     def matches(self, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
         """The scored points' matches, as `icp.match` lays them out."""
@@ -77,8 +96,31 @@ class Matcher:
         return matches
 
     def score(self, pose: np.ndarray, motion: np.ndarray) -> Candidate:
-        on_map, hits, counted = _tally(self.matches(pose, motion), self.sample.scored_upright, self.tolerance, self.surfaces.fine.voxel)
-        return Candidate(pose, motion, on_map, hits / max(counted, 1), counted)
+        sample, voxel = self.sample, self.surfaces.fine.voxel
+        return Candidate(
+            pose,
+            motion,
+            *_tally(self.matches(pose, motion), sample.scored_upright, sample.weights, self.tolerance, voxel),
+        )
+
+    def conflict(self, candidate: Candidate) -> float:
+        """The share of the scan's rays that would have had to pass through something solid in the map."""
+        grid, count = self.surfaces.fine.grid, min(_CONFLICT_RAYS, len(candidate.on_map))
+        misfits = np.flatnonzero(~candidate.on_map[:count])
+        matches = np.empty((9, len(misfits)), np.float32)
+        match(
+            grid,
+            self.sample.scored[misfits],
+            self.sample.scored_phases[misfits],
+            candidate.pose,
+            candidate.motion,
+            matches,
+        )
+        levers = np.ascontiguousarray(matches[:3].T, np.float64)
+        ranges = np.sqrt(np.einsum("ij,ij->i", levers, levers))
+        ends = ranges - 2 * grid.voxel - 0.4
+        stopped = render(grid, candidate.pose[:3, 3].copy(), levers / ranges[:, None], np.full(len(ends), 0.02), ends)
+        return np.count_nonzero(stopped < ends) / max(count, 1)
 
     def information(self, candidate: Candidate) -> tuple[np.ndarray, float]:
         """The Gauss-Newton matrix of pose and motion at a candidate, and the variance of its residuals."""
@@ -92,15 +134,17 @@ class Matcher:
 
 
 @kernel
-def _tally(matches: np.ndarray, upright: np.ndarray, tolerance: float, voxel: float) -> tuple[np.ndarray, int, int]:
-    on_map, hits, counted = np.empty(len(upright), np.bool_), 0, 0
+def _tally(
+    matches: np.ndarray, upright: np.ndarray, weights: np.ndarray, tolerance: float, voxel: float
+) -> tuple[np.ndarray, float, int]:
+    on_map, hits, total, counted = np.empty(len(upright), np.bool_), 0.0, 1e-9, 0
     for p in range(len(upright)):
         flat = matches[8, p] <= FLAT
         # A plane fitted through foliage says little, so there a point must also be near the surfel itself.
         on_map[p] = abs(matches[6, p]) < tolerance and matches[7, p] < voxel * (1.3 if flat else 0.7)
         if upright[p] or not (on_map[p] and abs(matches[5, p]) > 0.85):
-            hits, counted = hits + on_map[p], counted + 1
-    return on_map, hits, counted
+            hits, total, counted = hits + on_map[p] * weights[p], total + weights[p], counted + 1
+    return on_map, hits / total, counted
 
 
 @kernel
@@ -114,7 +158,9 @@ def apart(a: np.ndarray, b: np.ndarray, metres: float, degrees: float) -> bool:
 
 
 @kernel
-def best_distinct(poses: np.ndarray, scores: np.ndarray, metres: float, degrees: float, keep: int, least: float) -> np.ndarray:
+def best_distinct(
+    poses: np.ndarray, scores: np.ndarray, metres: float, degrees: float, keep: int, least: float
+) -> np.ndarray:
     """Indices of up to `keep` poses, best first, that are apart and score at least `least` times the best."""
     chosen, left, count = np.empty(keep, np.int64), scores.copy(), 0
     while count < keep and len(left):

@@ -54,11 +54,17 @@ class SelfCheck:
             )
         for spot in self.weak_spots[:8]:
             where = ", ".join(f"{value:.1f}" for value in spot.position)
-            lines.append(f"  Weak within {spot.radius:.0f} m of ({where}): {spot.missed} of {spot.views} missed; {spot.reason}.")
+            lines.append(
+                f"  Weak within {spot.radius:.0f} m of ({where}): {spot.missed} of {spot.views} missed; {spot.reason}."
+            )
         if len(self.weak_spots) > 8:
             lines.append(f"  {len(self.weak_spots) - 8} more weak spots are listed in site.json.")
         if self.grade == "unsafe":
-            lines.append("  A wrong pose most often means that the given poses put one place in two positions. Check them.")
+            lines.append(
+                "  A wrong pose most often means that the given poses put one place in two positions. Check them."
+            )
         elif self.grade == "poor":
-            lines.append("  Unless the site is bare or repeats itself, check that the poses are the sensor's own, in step with the scans.")
+            lines.append(
+                "  Unless the site is bare or repeats itself, check that the poses are the sensor's own, in step with the scans."
+            )
         return "\n".join(lines)

@@ -24,7 +24,12 @@ def take_apart(finder: Finder) -> tuple[dict[str, Any], dict[str, Arrays]]:
         "sensor": asdict(finder.sensor),
         "map": {"fine": surfaces.fine.voxel, "coarse": surfaces.coarse.voxel, "search_step": surfaces.search_step},
         "network": {"image": asdict(proposer.grid), "graph": graph, "temperature": proposer.temperature},
-        "places": {"spacing": proposer.places.spacing, "tolerance": calibration.tolerance, "usual_fit": calibration.usual_fit},
+        "places": {
+            "spacing": proposer.places.spacing,
+            "tolerance": calibration.tolerance,
+            "usual_fit": calibration.usual_fit,
+            "usual_conflict": calibration.usual_conflict,
+        },
     }
     layers = {}
     for name, layer in (("fine", surfaces.fine), ("coarse", surfaces.coarse)):
@@ -33,7 +38,7 @@ def take_apart(finder: Finder) -> tuple[dict[str, Any], dict[str, Arrays]]:
         layers[f"{name}.masks"], layers[f"{name}.surfels"] = layer.masks, layer.surfels.T
     places = {
         "positions": proposer.places.positions, "ups": proposer.places.ups, "poses": calibration.poses,
-        "impostors": calibration.impostors, "impostor_fits": calibration.impostor_fits,
+        "impostors": calibration.impostors, "impostor_fits": calibration.impostor_fits, "footprints": calibration.footprints,
     }  # fmt: skip
     return description, {"map": layers, "network": weights, "places": places}
 
@@ -43,24 +48,44 @@ def put_together(description: dict[str, Any], parts: dict[str, Arrays], threads:
     fine, coarse = (_layer(parts["map"], name, float(sizes[name])) for name in ("fine", "coarse"))
     places = Places(_floats(arrays["positions"], 3), _floats(arrays["ups"], 3), float(scalars["spacing"]))
     graph = Graph.from_parts(network["graph"], parts["network"])
-    poses, impostors, fits = _floats(arrays["poses"], 4, 4), _floats(arrays["impostors"], 4, 4), _floats(arrays["impostor_fits"])
+    poses, impostors, fits = (
+        _floats(arrays["poses"], 4, 4),
+        _floats(arrays["impostors"], 4, 4),
+        _floats(arrays["impostor_fits"]),
+    )
+    footprints = _floats(arrays["footprints"])
     _, rows, outputs = graph.shapes()[graph.operations[-1].target]
-    if len(places.ups) != len(places.positions) or (outputs != len(places.ups) if rows > 1 else outputs % len(places.ups)):
+    if len(places.ups) != len(places.positions) or (
+        outputs != len(places.ups) if rows > 1 else outputs % len(places.ups)
+    ):
         raise ValueError("its network and its places differ in size")
-    if not len(poses) == len(impostors) == len(fits):
+    if not len(poses) == len(impostors) == len(fits) == len(footprints) > 0:
         raise ValueError("its look-alike tables differ in size")
     return Finder(
         SensorProfile(**_with_tuples(description["sensor"])),
         SurfaceMap(fine, coarse, float(sizes["search_step"])),
         Proposer(PolarGrid(**_with_tuples(network["image"])), graph, float(network["temperature"]), places, threads),
-        Calibration(float(scalars["tolerance"]), float(scalars["usual_fit"]), poses, impostors, fits),
+        Calibration(
+            float(scalars["tolerance"]),
+            float(scalars["usual_fit"]),
+            float(scalars["usual_conflict"]),
+            poses,
+            impostors,
+            fits,
+            footprints,
+        ),
     )
 
 
 def _layer(arrays: Arrays, name: str, voxel: float) -> Layer:
     corners, masks = np.cumsum(arrays[f"{name}.steps"].T, axis=0), arrays[f"{name}.masks"].astype(np.uint64)
     surfels = np.ascontiguousarray(arrays[f"{name}.surfels"].T, np.int8)
-    if corners.shape != (len(masks), 3) or corners.min() < 0 or surfels.shape != (voxel_count(masks), 8) or not voxel > 0:
+    if (
+        corners.shape != (len(masks), 3)
+        or corners.min() < 0
+        or surfels.shape != (voxel_count(masks), 8)
+        or not voxel > 0
+    ):
         raise ValueError(f"its {name} map does not add up")
     return Layer(corners.astype(np.int32), masks, surfels, voxel)
 

@@ -35,7 +35,13 @@ class Places:
 
 @kernel
 def _cluster(
-    sums: np.ndarray, pool: np.ndarray, positions: np.ndarray, ups: np.ndarray, radius: float, temperature: float, count: int
+    sums: np.ndarray,
+    pool: np.ndarray,
+    positions: np.ndarray,
+    ups: np.ndarray,
+    radius: float,
+    temperature: float,
+    count: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gather the pool's places, best first, into probability-weighted means."""
     headings = len(sums)
@@ -51,7 +57,11 @@ def _cluster(
         mass = x = y = z = turn = 0.0
         for other in range(first, len(pool)):
             p = pool[other]
-            dx, dy, dz = positions[p, 0] - positions[seed, 0], positions[p, 1] - positions[seed, 1], positions[p, 2] - positions[seed, 2]
+            dx, dy, dz = (
+                positions[p, 0] - positions[seed, 0],
+                positions[p, 1] - positions[seed, 1],
+                positions[p, 2] - positions[seed, 2],
+            )
             if not taken[other] and dx * dx + dy * dy + 4 * dz * dz <= radius * radius:
                 taken[other] = True
                 for step in (-1, 0, 1):

@@ -29,15 +29,17 @@ class Sample:
         scored = np.flatnonzero(kinds[mixed] != GROUND)[:_SCORED]
         self.scored, self.scored_phases = self.points.take(scored, axis=0), self.phases[scored]
         self.scored_upright = kinds[mixed[scored]] == UPRIGHT
+        self.weights = _footprint_weights(self.scored, scale / 12)
 
 
 def _phases(times: np.ndarray | None, count: int) -> tuple[np.ndarray, float | None]:
-    """Times scaled to run from -0.5 to 0.5, and the stamp on that scale; zeros and None without usable times."""
+    """Times from mid-sweep in sweeps of at least 0.1 s, and the stamp on that scale; zeros and None without usable times."""
     if times is None or not count or not 0 < (span := float(np.ptp(times))) < np.inf:
         return np.zeros(count), None
     middle = float(times.min()) + span / 2
-    # Times that count from somewhere else, such as the epoch, put the stamp at the start of the sweep.
-    return (times - middle) / span, -middle / span if abs(middle) < max(2 * span, 0.11) else -0.5
+    sweep = max(span, 0.1)
+    # Times that count from somewhere else, such as the epoch, put the stamp at the first of them.
+    return (times - middle) / sweep, (-middle if abs(middle) < 1.5 * sweep else -span / 2) / sweep
 
 
 @kernel
@@ -58,6 +60,24 @@ def _classify(points: np.ndarray, height: float, cell: float, clearance: float) 
         if kinds[p] == OTHER and high[slots[p]] - low[slots[p]] > 0.6 * cell:
             kinds[p] = UPRIGHT
     return kinds
+
+
+@kernel
+def _footprint_weights(points: np.ndarray, cell: float) -> np.ndarray:
+    """One vote for each occupied cell of the plan, shared among its points.
+
+    A tall wall fits any other tall wall. Counted by its footprint, it cannot outvote the posts and trees before it.
+    """
+    table = np.zeros(table_size(len(points)), np.int64)
+    slots, counts, weights = np.empty(len(points), np.int64), np.zeros(len(table), np.int64), np.empty(len(points))
+    for p in range(len(points)):
+        key = voxel_key(points[p, 0], points[p, 1], 0.0, 1 / cell)
+        slots[p] = find_slot(table, key)
+        table[slots[p]] = key
+        counts[slots[p]] += 1
+    for p in range(len(points)):
+        weights[p] = 1 / counts[slots[p]]
+    return weights
 
 
 @kernel

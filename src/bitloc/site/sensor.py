@@ -42,6 +42,14 @@ class SensorProfile:
     scale: float
     """The typical range of a return. Every length that should follow the size of the surroundings comes from it."""
 
+    def __str__(self) -> str:
+        lean = math.degrees(math.acos(max(-1.0, min(1.0, self.up[2]))))
+        mounting = "upright" if lean < 5 else "upside down" if lean > 175 else f"{lean:.0f} deg from upright"
+        return (
+            f"Sensor: {self.azimuth_deg:.0f} deg wide, {self.elevation_deg[0]:+.0f} to {self.elevation_deg[1]:+.0f} deg high, "
+            f"used from {self.min_range:.1f} to {self.max_range:.0f} m; mounted {mounting}, {self.height:.2f} m above the ground."
+        )
+
     @property
     def all_round(self) -> bool:
         return self.azimuth_deg >= 240

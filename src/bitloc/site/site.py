@@ -36,14 +36,18 @@ class Site:
         description, parts = storage.read(Path(path))
         with storage.damage_reported(Path(path)):
             T_map_local = np.array(description["T_map_local"], np.float64).reshape(4, 4)
-            site = cls(layout.put_together(description, parts, threads), T_map_local, SelfCheck.from_json(description["check"]))
+            site = cls(
+                layout.put_together(description, parts, threads), T_map_local, SelfCheck.from_json(description["check"])
+            )
         site.locate(np.random.default_rng(0).normal(0, site.sensor.scale / 2, (300, 3)))
         return site
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write to a new or empty folder, or replace a site in one step."""
         description, parts = layout.take_apart(self.finder)
-        storage.write(Path(path), {**description, "T_map_local": self.T_map_local.tolist(), "check": asdict(self.check)}, parts)
+        storage.write(
+            Path(path), {**description, "T_map_local": self.T_map_local.tolist(), "check": asdict(self.check)}, parts
+        )
 
     @property
     def sensor(self) -> SensorProfile:
@@ -69,7 +73,9 @@ class Site:
         both = np.zeros((6, 6))
         both[:3, :3] = both[3:, 3:] = rotation
         covariance = both @ estimate.covariance @ both.T
-        return replace(estimate, T_map_sensor=self.T_map_local @ estimate.T_map_sensor, covariance=(covariance + covariance.T) / 2)
+        return replace(
+            estimate, T_map_sensor=self.T_map_local @ estimate.T_map_sensor, covariance=(covariance + covariance.T) / 2
+        )
 
     def _region(self, near: Near) -> Region:
         try:
@@ -78,6 +84,8 @@ class Site:
         except (TypeError, ValueError, IndexError):
             usable = False
         if not usable:
-            raise BitlocError(f"`near` must be ((x, y), radius) or ((x, y, z), radius) with a positive radius, not {near!r}.")
+            raise BitlocError(
+                f"`near` must be ((x, y), radius) or ((x, y, z), radius) with a positive radius, not {near!r}."
+            )
         centre = transform(invert(self.T_map_local), np.append(position, 0.0)[:3])
         return Region(centre, self.T_map_local[: len(position), :3], radius)

@@ -43,7 +43,9 @@ def check_destination(folder: Path) -> None:
         else:
             ours = all(name == _LOCK or _is_disposable(name) for name in names)
         if not ours:
-            raise BitlocError(f"{folder} is not empty and is not a bitloc site, so it was left alone. Give -o a new folder.")
+            raise BitlocError(
+                f"{folder} is not empty and is not a bitloc site, so it was left alone. Give -o a new folder."
+            )
     with _writing(folder):
         tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.absolute().parents) if path.exists())).close()
 
@@ -89,7 +91,15 @@ def damage_reported(folder: Path) -> Iterator[None]:
         yield
     except BitlocError:
         raise
-    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, zlib.error, SafetensorError) as error:
+    except (
+        FileNotFoundError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        zlib.error,
+        SafetensorError,
+    ) as error:
         raise BitlocError(f"The site {folder} is damaged ({error}). Copy it again, or build it anew.") from error
 
 

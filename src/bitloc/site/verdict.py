@@ -1,32 +1,77 @@
-"""Whether the best candidate may be believed."""
+"""Whether the best candidate may be believed.
+
+No fixed threshold serves: a wrong pose in a corridor fits better than a right one in a street that has changed. So a
+fit is held against this scan's own rivals, and against the gap that the build measured at this place between what
+impostors reach and what true poses usually do.
+"""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
+from bitloc.site.calibration import Calibration
 from bitloc.site.candidates import Candidate
 
 MIN_POINTS = 60
+_MIN_FOOTPRINT, _SMALL_FOOTPRINT = 8, 20
 
 TOO_LITTLE = "the scan shows too little structure"
 NO_MATCH = "no mapped place fits the scan well enough"
 AMBIGUOUS = "another pose fits about as well"
 UNCONSTRAINED = "the surroundings leave a direction free"
-LOOK_ALIKE = "this place has a look-alike, and the scan fits no better than an impostor would"
+LOOK_ALIKE = "the scan fits no better than one from a look-alike place would"
 
 
-def objection(best: Candidate, rivals: list[Candidate], impostor_fit: float, usual_fit: float, thorough: bool) -> str:
-    if best.counted < MIN_POINTS:
-        return TOO_LITTLE
-    if best.fit < 0.6 * usual_fit:
-        return NO_MATCH
-    if not all(beats(best, rival) for rival in rivals):
-        return AMBIGUOUS
-    if best.fit < impostor_fit + 0.2 * (1 - impostor_fit):
-        return LOOK_ALIKE
-    return ""
+@dataclass(frozen=True, eq=False)
+class Case:
+    best: Candidate
+    rivals: list[Candidate]
+    weights: np.ndarray
+    conflict: float
+    """The share of the best candidate's rays that pass through the map."""
+    rival_conflict: float
+    """The same for its best rival."""
+    impostor_fit: float
+    """The best that mapping scans from near it fitted anywhere else."""
+    usual_footprint: float
+    """The least that they saw."""
 
+    @property
+    def rival_fit(self) -> float:
+        return max((rival.fit for rival in self.rivals), default=0.0)
 
-def beats(best: Candidate, rival: Candidate) -> bool:
-    won, lost = np.count_nonzero(best.on_map > rival.on_map), np.count_nonzero(best.on_map < rival.on_map)
-    return won > 1.8 * lost and won - lost > 4 * math.sqrt(won + lost) and won - lost > 0.03 * best.counted
+    def objection(self, calibration: Calibration, thorough: bool) -> str:
+        """Why the best candidate is not to be believed, or "". A quick search may have missed rivals, so needs more."""
+        usual, footprint = calibration.usual_fit, self.weights.sum()
+        gap = max(usual - self.impostor_fit, 0.15 * usual)
+        support = self._support(calibration.usual_conflict)
+        lead = self._support(max(calibration.usual_conflict, self.rival_conflict)) - self.rival_fit
+        if self.best.counted < MIN_POINTS or footprint < _MIN_FOOTPRINT:
+            return TOO_LITTLE
+        if support < max(0.45 * usual, 0.12):
+            return NO_MATCH
+        if lead < min(max(0.35 * gap, 0.035), 0.1) or not all(map(self.beats, self.rivals)):
+            return AMBIGUOUS
+        # A corner or a doorway has more look-alikes than any search will find.
+        if footprint < _SMALL_FOOTPRINT and not (thorough and lead >= 1.3 / math.sqrt(footprint)):
+            return TOO_LITTLE
+
+        # A scan that sees less than the mapping scans did is easier to mistake than they were.
+        partial, above = footprint < 0.65 * self.usual_footprint, (support - self.impostor_fit) / gap
+        if not thorough:
+            believed = above >= 0.5 and lead >= 0.5 * gap and not partial
+        elif self.impostor_fit > max(0.8 * usual, 0.5):
+            believed = above >= 0.4 and not partial
+        else:
+            believed = above >= 0.4 or support - self.rival_fit >= 0.12 + 0.13 * support
+        return "" if believed else LOOK_ALIKE
+
+    def _support(self, excused: float) -> float:
+        """Clutter and unmapped corners only fail to support a pose. Seeing through a mapped wall speaks against it."""
+        return self.best.fit - 1.5 * max(0.0, self.conflict - excused)
+
+    def beats(self, rival: Candidate) -> bool:
+        """A sign test on the points that fit one pose and not the other."""
+        votes = self.weights * (self.best.on_map.view(np.int8) - rival.on_map.view(np.int8))
+        return bool(votes.sum() > 3 * math.sqrt(votes @ votes))

@@ -1,0 +1,70 @@
+"""The baseline: Scan Context (Kim and Kim, IROS 2018) proposes, and small_gicp's GICP refines and chooses.
+
+A 20×60 descriptor is stored for each map scan and for copies of it 3 m to either side. All of them are compared at
+all 60 turns, which finds at least what the usual ring-key shortlist would. The best five are registered to a map
+prepared beforehand, and the one that overlaps most is the answer.
+"""
+
+import numpy as np
+import small_gicp
+
+from bitloc.geometry.poses import make_pose, transform, yaw_rotation
+from bitloc.jit import kernel
+
+RINGS, SECTORS = 20, 60
+CANDIDATES = 5
+MAP_VOXEL, SCAN_VOXEL = 0.25, 0.5
+MIN_OVERLAP = 0.8  # the share of points within a metre of the map; Scan Context has no check of its own
+
+
+@kernel
+def describe(points, max_range, shift_y):
+    """The greatest height in each cell, with unit columns."""
+    heights = np.zeros((SECTORS, RINGS), np.float32)
+    for p in range(len(points)):
+        x, y = points[p, 0], points[p, 1] - shift_y
+        ring = int(np.sqrt(x * x + y * y) * RINGS / max_range)
+        if ring < RINGS:
+            sector = int((np.arctan2(y, x) + 2 * np.pi) * SECTORS / (2 * np.pi)) % SECTORS
+            heights[sector, ring] = max(heights[sector, ring], points[p, 2] + 2.0)
+    for sector in range(SECTORS):
+        heights[sector] /= max(np.sqrt(np.sum(heights[sector] ** 2)), 1e-6)
+    return heights
+
+
+class ScanContextGicp:
+    def __init__(self, drive, trajectory):
+        scans = [drive[i].points for i in range(len(drive))]
+        self.max_range = min(80.0, np.percentile(np.linalg.norm(np.vstack(scans[::10]), axis=1), 99.5))
+        entries = [
+            (points, pose, side)
+            for points, pose in zip(scans, trajectory.poses, strict=True)
+            for side in (0.0, -3.0, 3.0)
+        ]
+        descriptors = np.array([describe(points, self.max_range, side) for points, _, side in entries])
+        self.descriptors = descriptors.reshape(len(entries), -1)
+        self.filled = descriptors.any(axis=2).astype(np.float32)
+        self.poses = np.array([pose @ make_pose(np.eye(3), (0, side, 0)) for _, pose, side in entries])
+        thinned = (small_gicp.voxelgrid_sampling(points, 0.1).points()[:, :3] for points in scans)
+        merged = np.vstack([transform(pose, points) for points, pose in zip(thinned, trajectory.poses, strict=True)])
+        self.map, self.tree = small_gicp.preprocess_points(merged, MAP_VOXEL, num_threads=1)
+        self.turns = (np.arange(SECTORS) - np.arange(SECTORS)[:, None]) % SECTORS
+
+    def propose(self, points):
+        turned = describe(points, self.max_range, 0.0)[self.turns]
+        shared = self.filled @ turned.any(axis=2).T.astype(np.float32)
+        similarity = self.descriptors @ turned.reshape(SECTORS, -1).T / np.maximum(shared, 1)
+        best = np.argsort(-similarity.max(axis=1))[:CANDIDATES]
+        return self.poses[best] @ make_pose(
+            yaw_rotation(similarity[best].argmax(axis=1) * 2 * np.pi / SECTORS), np.zeros(3)
+        )
+
+    def locate(self, points):
+        """T_map_sensor, or None."""
+        source, _ = small_gicp.preprocess_points(points, SCAN_VOXEL, num_threads=1)
+        results = [
+            small_gicp.align(self.map, source, self.tree, guess, "GICP", num_threads=1)
+            for guess in self.propose(points)
+        ]
+        best = max(results, key=lambda result: (result.num_inliers, -result.error))
+        return best.T_target_source if best.num_inliers >= MIN_OVERLAP * source.size() else None

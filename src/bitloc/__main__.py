@@ -1,0 +1,5 @@
+import sys
+
+from bitloc.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,74 @@
+"""Arguments in; exit status out. Nothing heavy is imported until a command runs."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from bitloc.errors import BitlocError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="bitloc", description="LiDAR localization from one scan, on one CPU core.")
+    parser.add_argument("--version", action="version", version=f"bitloc {version('bitloc')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, epilog=f"Example: bitloc {name} {example}")
+
+    demo = command("demo", "Simulate a town and a second drive, then build, localize and evaluate.", "-o demo")
+    demo.add_argument("-o", "--output", default="bitloc-demo", metavar="DIR", help="default: %(default)s")
+    demo.add_argument(
+        "--length", type=float, default=400.0, metavar="METRES", help="of the route; default: %(default)s"
+    )
+
+    build = command("build", "Make a site from drives with poses.", "drive/scans --poses drive/poses.tum -o site")
+    build.add_argument("source", nargs="+", metavar="SOURCE", help="a folder of PCD, PLY, .bin, LAS or LAZ scans")
+    build.add_argument(
+        "--poses", nargs="+", required=True, metavar="FILE", help="a TUM trajectory of the sensor for each SOURCE"
+    )
+    build.add_argument("-o", "--output", required=True, metavar="SITE", help="a new folder, or a site to replace")
+    build.add_argument("--preset", default="fast", metavar="NAME", help="the network; default: %(default)s")
+    for trains in (demo, build):
+        trains.add_argument(
+            "--steps", type=int, metavar="N", help="train at most N steps; by default they follow the site's size"
+        )
+        trains.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
+
+    localize = command("localize", "Find a pose for each scan of a drive.", "site drive/scans -o run --independent")
+    localize.add_argument("site", metavar="SITE", help="a folder made by `bitloc build`")
+    localize.add_argument("drive", metavar="DRIVE", help="a folder of scans, or one scan")
+    localize.add_argument("-o", "--output", required=True, metavar="RUN", help="a new folder, or a run to replace")
+    localize.add_argument("--independent", action="store_true", help="use no history: find each scan on its own")
+
+    evaluate = command("evaluate", "Compare a run or a trajectory with a reference.", "run drive/poses.tum")
+    evaluate.add_argument("run", metavar="RUN_OR_TRAJECTORY")
+    evaluate.add_argument(
+        "reference", metavar="REFERENCE", help="a TUM trajectory in the same frame, on the same clock"
+    )
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    said: set[str] = set()
+
+    def show_once(message: Warning | str, *_: object, **__: object) -> None:
+        if str(message) not in said:
+            said.add(str(message))
+            print(f"Warning: {message}", file=sys.stderr)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_once
+            getattr(import_module("bitloc.cli.commands"), args.command)(args)
+    except (BitlocError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0

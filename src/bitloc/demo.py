@@ -1,0 +1,39 @@
+"""The whole job on a simulated town: map it one day, and find each scan of a drive the other way on the next."""
+
+import os
+import shutil
+from pathlib import Path
+
+from bitloc.errors import BitlocError
+from bitloc.mapping.build import build, require_training
+from bitloc.progress import Progress, silent
+from bitloc.report.evaluation import Evaluation, evaluate
+from bitloc.report.runs import localize
+from bitloc.simulation import simulate
+from bitloc.site.site import Site
+
+_MARKER = ".bitloc-demo"
+
+
+def run_demo(
+    output: str | os.PathLike[str] = "bitloc-demo", seed: int = 0, length: float = 400.0, steps: int | None = None,
+    progress: Progress = silent,
+) -> tuple[Site, Evaluation]:  # fmt: skip
+    """Write the drives `map` and `query`, a `site` and a `run` into `output`, replacing those of an earlier demo."""
+    folder = Path(output)
+    require_training()
+    if seed < 0 or not 30 <= length <= 20_000:
+        raise BitlocError("The demo needs a seed of 0 or more, and a length from 30 to 20,000 m.")
+    if folder.exists() and not (folder / _MARKER).exists() and (folder.is_file() or any(folder.iterdir())):
+        raise BitlocError(
+            f"{folder} is not an empty folder or an earlier demo, so it was left alone. Give -o a new folder."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARKER).touch()
+    for day, (name, spacing) in enumerate((("map", 1.0), ("query", 4.0))):
+        shutil.rmtree(folder / name / "scans", ignore_errors=True)
+        simulate("town", seed, day=day, reverse=bool(day), spacing=spacing, length=length).save(folder / name, progress)
+    build(folder / "map", folder / "map/poses.tum", folder / "site", steps=steps, seed=seed, progress=progress)
+    site = Site.load(folder / "site")
+    localize(site, folder / "query", folder / "run", progress)
+    return site, evaluate(folder / "run", folder / "query/poses.tum")
