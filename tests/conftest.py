@@ -28,7 +28,7 @@ def data():
 
 @pytest.fixture(scope="session")
 def town(tmp_path_factory):
-    """A folder with the drives `map` and `query` (another day, the opposite lane) and the `site` built from the first."""
+    """Holds the drives `map` and `query` (another day, the opposite lane), and the `site` built from the first."""
     folder = tmp_path_factory.mktemp("town")
     simulate("town", 21, length=300, spacing=1.5).save(folder / "map")
     simulate("town", 21, day=1, reverse=True, length=300, spacing=6).save(folder / "query")

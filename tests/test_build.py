@@ -7,8 +7,10 @@ from scipy.spatial.transform import Rotation
 import bitloc
 from bitloc import BitlocError, BitlocWarning, Scan, Trajectory
 from bitloc.geometry.poses import invert, make_pose, pose_difference, transform
+from bitloc.geometry.sweep import Sweep
 from bitloc.mapping.keyframes import select_keyframes
-from bitloc.mapping.survey import needs_deskewing, survey
+from bitloc.mapping.skew import settle_skew
+from bitloc.mapping.survey import survey
 from bitloc.simulation import simulate
 
 
@@ -45,7 +47,7 @@ def street():
     return simulate("town", 4, length=60, spacing=2)
 
 
-@pytest.mark.parametrize("mount", [(0, 0, 0), (180, 0, 0), (0, 35, 70), (90, 0, 0)])
+@pytest.mark.parametrize("mount", [(0, 0, 0), (180, 0, 0), (0, 35, 70), (0, 90, 0)])
 @pytest.mark.parametrize("frame", [(0, 0, 0), (180, 0, 30), (90, 0, 90), (12, -15, 0)])
 def test_the_survey_finds_up_the_mounting_and_the_field_of_view(street, mount, frame):
     findings = survey(select_keyframes(*remounted(street, turned(mount), turned(frame))))
@@ -62,11 +64,21 @@ def test_the_survey_sees_that_a_sensor_is_narrow():
 @pytest.mark.parametrize(("kind", "length"), [("town", 60), ("corridor", 20)])
 def test_scans_are_deskewed_once_and_never_twice(kind, length):
     bent, straight = simulate(kind, length=length), simulate(kind, length=length, skew=False)
-    timed = Altered(
-        straight, lambda s: Scan(s.points, times=(np.pi - np.arctan2(s.points[:, 1], s.points[:, 0])) / 20 / np.pi)
-    )
-    assert needs_deskewing(select_keyframes(bent, bent.trajectory))
-    assert not needs_deskewing(select_keyframes(timed, straight.trajectory))
+    timed = Altered(straight, lambda s: Scan(s.points, times=Sweep(np.pi, -1, 0, 0.1).times(s.points)))
+    assert settle_skew(select_keyframes(bent, bent.trajectory))[5].velocity.any()
+    for drive in (timed, straight):
+        assert not settle_skew(select_keyframes(drive, straight.trajectory))[5].velocity.any()
+
+
+@pytest.mark.parametrize("has_times", [True, False])
+@pytest.mark.parametrize(
+    ("mount", "seam", "turn"), [((0, 0, 0), 180, -1), ((180, 0, 90), -90, 1), ((0, 0, 37), -143, -1)]
+)
+def test_the_sweep_is_learned_with_or_without_point_times(mount, seam, turn, has_times):
+    drive, trajectory = remounted(simulate("town", 3, length=200), turned(mount), np.eye(4))
+    drive = drive if has_times else Altered(drive, lambda scan: Scan(scan.points))
+    sweep = settle_skew(select_keyframes(drive, trajectory))[0].sweep
+    assert np.cos(sweep.seam - np.radians(seam)) > 0.99 and sweep[1:] == pytest.approx((turn, 0, 0.1), abs=0.005)
 
 
 def test_a_corridor_mapped_upside_down_in_utm_with_z_down_is_found_to_centimetres():

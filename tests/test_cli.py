@@ -28,9 +28,10 @@ def rows_of(run):
 
 
 def test_localize_and_evaluate_need_no_torch(town, tmp_path):
-    localized = without("torch", "localize", town / "site", town / "query/scans", "-o", tmp_path, "--independent")
+    code = "import sys; from bitloc.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
+    localized = python(code, "localize", town / "site", town / "query/scans", "-o", tmp_path, "--independent")
     assert localized.returncode == 0 and localized.stdout.startswith("Found"), localized.stderr
-    result = json.loads(without("torch", "evaluate", tmp_path, town / "query/poses.tum", "--json").stdout)
+    result = json.loads(python(code, "evaluate", tmp_path, town / "query/poses.tum", "--json").stdout)
     assert result["right_share"] >= 0.98 and result["wrong"] == 0 and result["position_m"]["median"] < 0.03
     header, *rows = rows_of(tmp_path)
     assert ",".join(header).startswith("index,stamp,state,x,y,z,qx,qy,qz,qw") and len(rows) == result["scans"]

@@ -77,6 +77,11 @@ def test_another_sensor_and_a_tilted_one_are_found(site, queries):
         assert right >= 0.9 and wrong == 0
 
 
+def test_bare_points_from_a_moving_sensor_are_straightened_too(site, queries):
+    right, wrong = outcome(site, [(scan.points, truth) for scan, truth in queries])
+    assert right >= 0.98 and wrong == 0
+
+
 def test_a_mostly_blocked_scan_is_never_wrong(site, queries):
     sectors = [(scan, truth, abs(scan.times - start) < 0.008) for scan, truth in queries for start in (0.02, 0.07)]
     assert outcome(site, [(Scan(scan.points[k], times=scan.times[k]), truth) for scan, truth, k in sectors])[1] == 0
@@ -85,7 +90,8 @@ def test_a_mostly_blocked_scan_is_never_wrong(site, queries):
 @pytest.mark.parametrize(
     "points",
     [np.empty((0, 3)), np.ones((1, 3)), np.full((500, 3), np.nan), np.full((500, 3), 1e30), np.full((500, 3), 5.0),
-     np.random.default_rng(0).normal(0, 10, (5000, 3)), np.random.default_rng(0).uniform((-30, -30, -1.8), (30, 30, -1.8), (5000, 3)),
+     np.random.default_rng(0).normal(0, 10, (5000, 3)),
+     np.random.default_rng(0).uniform((-30, -30, -1.8), (30, 30, -1.8), (5000, 3)),
      np.linspace((3, 0, 1), (60, 0, 1), 900)],
 )  # fmt: skip
 def test_nonsense_gets_no_pose(site, points):

@@ -18,7 +18,8 @@ ROWS = "".join(f"{i} {x} {y} {z}\n" for i, x, y, z in RECORDS.tolist()).encode()
 
 
 def pcd(encoding, body, count=60, extra=""):
-    header = f"# .PCD\nFIELDS intensity x y z\nSIZE 2 8 8 8\nTYPE u f f f\nWIDTH 0\nHEIGHT 0\n{extra}POINTS {count}\nDATA {encoding}\n"
+    header = "# .PCD\nFIELDS intensity x y z\nSIZE 2 8 8 8\nTYPE u f f f\nWIDTH 0\nHEIGHT 0\n"
+    header += f"{extra}POINTS {count}\nDATA {encoding}\n"
     return header.encode() + body
 
 

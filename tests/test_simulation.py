@@ -12,7 +12,8 @@ from bitloc.simulation.world import World, solid
 def cast(world, origin, directions, movers=(), velocities=(), times=0.0):
     count = len(directions)
     return raycast.cast(
-        np.tile(np.array(origin, float), (count, 1)), np.array(directions, float), np.zeros(count) + times, np.ones(count), 60.0,
+        np.tile(np.array(origin, float), (count, 1)), np.array(directions, float), np.zeros(count) + times,
+        np.ones(count), 60.0,
         *world.packed, np.array(movers).reshape(-1, raycast.ROW), np.array(velocities, float).reshape(-1, 3),
     )[0]  # fmt: skip
 

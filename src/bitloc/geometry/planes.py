@@ -57,12 +57,13 @@ def fit_plane(sums: np.ndarray) -> tuple[float, float, float, float, float]:
 
 @kernel
 def dominant_plane(
-    points: np.ndarray, z_low: float, z_high: float, band: float, behind_cost: float
+    points: np.ndarray, z_low: float, z_high: float, band: float, is_ground: bool
 ) -> tuple[float, float, float, float, int]:
     """The best-supported plane whose normal, facing the sensor, has its z between the two bounds.
 
-    Points are in scattered order. Those within `band` of a plane support it and each one behind it takes away
-    `behind_cost`. Returns the normal, the sensor's distance and the support among the first 384 points.
+    Points are in scattered order. Those within `band` of a plane support it. For ground, points below it
+    count against it, and so do those just above, which mark a slice through walls rather than a surface.
+    Returns the normal, the sensor's distance and the support among the first 384 points.
     """
     count = min(len(points), _SAMPLE)
     xs, ys, zs = np.empty(count, np.float32), np.empty(count, np.float32), np.empty(count, np.float32)
@@ -88,13 +89,16 @@ def dominant_plane(
         nx, ny, nz, d = nx * scale, ny * scale, nz * scale, d * scale
         if not (z_low <= nz <= z_high and d > band):
             continue
-        on = behind = np.float32(0)
+        on = against = np.float32(0)
         for m in range(count):
             height = (nx * xs[m] + ny * ys[m] + nz * zs[m] + d) * np.float32(1 / band)
             on += max(np.float32(0), np.float32(1) - height * height)
-            behind += np.float32(height < np.float32(-2))
-        if on - behind_cost * behind > best_score:
-            best, best_score = (float(nx), float(ny), float(nz), float(d)), on - behind_cost * behind
+            against += np.float32(height < np.float32(-2)) + np.float32(0.8) * np.float32(
+                np.float32(1) < height < np.float32(3)
+            )
+        score = float(on - against if is_ground else on)
+        if score > best_score:
+            best, best_score = (float(nx), float(ny), float(nz), float(d)), score
         trials += 1
         if trials == 4 * _TRIALS:
             break
@@ -121,12 +125,12 @@ def find_up(points: np.ndarray, max_tilt: float, band: float) -> tuple[np.ndarra
     lean = math.sin(max_tilt)
     ranges = np.sqrt(np.einsum("ij,ij->i", points[: 4 * _SAMPLE], points[: 4 * _SAMPLE]))
     low = points[: 4 * _SAMPLE][points[: 4 * _SAMPLE, 2] < 0.5 * lean * ranges]
-    *normal, height, support = dominant_plane(low, math.cos(max_tilt), 2.0, band, 1.0)
+    *normal, height, support = dominant_plane(low, math.cos(max_tilt), 2.0, band, True)
     if support >= 12:
         return np.array(normal), height
     up, walls = np.array([0.0, 0.0, 1.0]), []
     for _ in range(2):
-        *normal, distance, support = dominant_plane(points, -lean, lean, band, 0.0)
+        *normal, distance, support = dominant_plane(points, -lean, lean, band, False)
         if support < 30:
             break
         walls.append(np.array(normal))

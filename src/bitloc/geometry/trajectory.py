@@ -56,8 +56,8 @@ class Trajectory:
 def deskew(points: np.ndarray, times: np.ndarray, velocity: np.ndarray) -> np.ndarray:
     """Points measured `times` after a stamp, as a sensor at constant `velocity` would see them at the stamp."""
     turn = times[:, None] * velocity[:3]
-    swept = np.cross(turn, points)
-    return points + swept + np.cross(turn, swept) / 2 + times[:, None] * velocity[3:]
+    swept = np.cross(turn, points) + times[:, None] * velocity[3:]
+    return points + swept + np.cross(turn, swept) / 2
 
 
 def _twist(start: np.ndarray, end: np.ndarray) -> np.ndarray:

@@ -31,7 +31,8 @@ def read_text(path: Path) -> str:
 
 def read_table(path: Path) -> Table:
     rows: list[list[float]] = []
-    lines, headers = [], []
+    lines: list[int] = []
+    headers = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
         content, _, comment = line.partition("#")
         cells = _cells(content)

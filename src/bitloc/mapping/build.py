@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from bitloc.errors import BitlocError
+from bitloc.geometry.poses import invert
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.drives import Drive, as_drive
 from bitloc.io.trajectories import read_trajectory
@@ -16,11 +18,13 @@ from bitloc.jit import thread_map
 from bitloc.mapping.calibrate import find_look_alikes, measure_fit
 from bitloc.mapping.keyframes import Keyframe, check_extent, route_points, select_keyframes
 from bitloc.mapping.self_check import Trial, summarize, try_scan
+from bitloc.mapping.skew import settle_skew
 from bitloc.mapping.standing import find_places
-from bitloc.mapping.surfaces import Fusion, local_frame
-from bitloc.mapping.survey import needs_deskewing, survey
+from bitloc.mapping.surfaces import Fusion, PosedView, local_frame
+from bitloc.mapping.survey import survey
 from bitloc.mapping.views import Renderer
 from bitloc.progress import Progress, silent, tracked
+from bitloc.registration.surface_map import SurfaceMap
 from bitloc.site import storage
 from bitloc.site.finder import Finder
 from bitloc.site.site import Site
@@ -38,43 +42,27 @@ def build(
 ) -> Site:  # fmt: skip
     """Make a site from a drive and its T_map_sensor poses, or from lists of both, and save it to `output` if given."""
     _check_request(output, preset, steps, seed)
-    keyframes = _keyframes(
-        source if isinstance(source, list | tuple) else [source], poses if isinstance(poses, list | tuple) else [poses]
-    )
+    keyframes = _keyframes(_as_list(source), _as_list(poses))
     findings = survey(keyframes)
     sensor, T_map_local = findings.sensor, local_frame(keyframes, findings)
-    route_m = route_points(np.array([keyframe.pose[:3, 3] for keyframe in keyframes]), np.inf)[1]
+    driven = invert(T_map_local) @ np.array([keyframe.pose for keyframe in keyframes])
+    route_m = route_points(driven[:, :3, 3], np.inf)[1]
 
-    # Some scans stay out of a first map and out of training, so that the site can be tried on them.
+    # Some scans stay out of a trial map and out of training, so that the site can be tried on them.
     every = int(np.clip(len(keyframes) // 25, 4, 10))
     held_out, kept = keyframes[every // 2 :: every], [k for i, k in enumerate(keyframes) if i % every != every // 2]
-    fusion = Fusion(sensor, T_map_local, route_m)
-    for points, view in tracked(thread_map(fusion.prepare, kept), len(kept), "Fusing scans", progress):
-        fusion.add(points, view)
-    progress("Fitting surfaces", 0, 2)
-    trial_map = fusion.surface_map(
-        fusion.finest_voxel([fusion.prepare(k)[1] for k in held_out[:: len(held_out) // 12 + 1]])
-    )
-    progress("Fitting surfaces", 1, 2)
-    for points, view in thread_map(fusion.prepare, held_out):
-        fusion.add(points, view)
-    full_map = fusion.surface_map(trial_map.fine.voxel)
-    progress("Fitting surfaces", 2, 2)
-    views, T_local_map = fusion.views, fusion.T_local_map
-    del fusion
+    trial_map, full_map, views, unseen = _fuse(Fusion(sensor, T_map_local, route_m), kept, held_out, progress)
 
     from bitloc.mapping.teaching import teach  # only now is torch worth its seconds and its memory
 
-    T_local_level = np.array([posed.T_local_level for posed in views])
-    places = find_places(
-        T_local_level, np.array([(T_local_map @ k.pose)[:3, 3] for k in keyframes]), full_map.fine.grid, sensor
-    )
-    renderer = Renderer(trial_map.fine.grid, places, findings, T_local_map @ np.array([k.pose for k in kept]))
-    proposer = teach(renderer, views[: len(kept)], steps, seed, progress)
+    levels = np.array([posed.T_local_level for posed in views])
+    places = find_places(levels, driven[:, :3, 3], full_map.fine.grid, sensor)
+    renderer = Renderer(trial_map.fine.grid, places, findings, driven)
+    proposer = teach(renderer, views, steps, seed, progress)
 
-    finder = Finder(sensor, full_map, proposer, measure_fit(trial_map, sensor, views[len(kept) :]))
-    finder = replace(finder, calibration=find_look_alikes(finder, views[: len(kept)], progress))
-    trials = _trials(replace(finder, surfaces=trial_map), held_out, T_local_map, renderer, seed, progress)
+    finder = Finder(sensor, full_map, proposer, measure_fit(trial_map, sensor, unseen))
+    finder = replace(finder, calibration=find_look_alikes(finder, views, progress))
+    trials = _trials(replace(finder, surfaces=trial_map), held_out, invert(T_map_local), renderer, seed, progress)
     site = Site(finder, T_map_local, summarize(*trials, route_m, T_map_local, 5 * places.spacing))
     if output is not None:
         site.save(output)
@@ -98,6 +86,10 @@ def _check_request(output: str | os.PathLike[str] | None, preset: str, steps: in
     require_training()
 
 
+def _as_list(given: Any) -> list:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 def _keyframes(sources: Sequence[Source], poses: Sequence[Poses]) -> list[Keyframe]:
     if len(sources) != len(poses):
         raise BitlocError(
@@ -107,13 +99,34 @@ def _keyframes(sources: Sequence[Source], poses: Sequence[Poses]) -> list[Keyfra
     for source, given in zip(sources, poses, strict=True):
         chosen = select_keyframes(as_drive(source), given if isinstance(given, Trajectory) else read_trajectory(given))
         check_extent(chosen)
-        keyframes += chosen if needs_deskewing(chosen) else [keyframe.still() for keyframe in chosen]
+        keyframes += settle_skew(chosen)
     if len(keyframes) < _MIN_KEYFRAMES:
         raise BitlocError(
-            f"A site needs scans from at least {_MIN_KEYFRAMES} different poses, and these have {len(keyframes)}. Give a longer drive."
+            f"A site needs scans from at least {_MIN_KEYFRAMES} different poses, and these have {len(keyframes)}. "
+            "Give a longer drive."
         )
     check_extent(keyframes)
     return keyframes
+
+
+def _fuse(
+    fusion: Fusion, kept: list[Keyframe], held_out: list[Keyframe], progress: Progress
+) -> tuple[SurfaceMap, SurfaceMap, list[PosedView], list[PosedView]]:
+    """The maps without and with the held-out keyframes, and the views of the kept and the held-out ones."""
+    for points, view in tracked(thread_map(fusion.prepare, kept), len(kept), "Fusing scans", progress):
+        fusion.add(points, view)
+    progress("Fitting surfaces", 0, 2)
+    views = list(fusion.views)
+    if not views:
+        raise BitlocError("The scans hold too few points to make a map of.")
+    voxel = fusion.finest_voxel([fusion.prepare(keyframe)[1] for keyframe in held_out[:: len(held_out) // 12 + 1]])
+    trial_map = fusion.surface_map(voxel)
+    progress("Fitting surfaces", 1, 2)
+    for points, view in thread_map(fusion.prepare, held_out):
+        fusion.add(points, view)
+    full_map = fusion.surface_map(voxel)
+    progress("Fitting surfaces", 2, 2)
+    return trial_map, full_map, views, fusion.views[len(views) :] or views
 
 
 def _trials(

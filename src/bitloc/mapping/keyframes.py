@@ -8,6 +8,7 @@ import numpy as np
 from bitloc.errors import BitlocError, BitlocWarning
 from bitloc.geometry.poses import pose_difference
 from bitloc.geometry.scan import Scan
+from bitloc.geometry.sweep import Sweep
 from bitloc.geometry.trajectory import Trajectory, deskew
 from bitloc.io.drives import Drive
 
@@ -23,16 +24,17 @@ class Keyframe:
     pose: np.ndarray
     velocity: np.ndarray
     """Angular and linear, in the sensor's axes; zero when the scan needs no deskewing."""
+    sweep: Sweep | None = None
 
     def raw(self) -> Scan:
         return self.drive[self.index]
 
     def straighten(self, scan: Scan) -> Scan:
         """The scan without the motion during its sweep, and so without point times."""
-        moving = scan.times is not None and self.velocity.any()
-        return Scan(
-            deskew(scan.points, scan.times, self.velocity) if moving and scan.times is not None else scan.points
-        )
+        if not self.velocity.any():
+            return Scan(scan.points)
+        times = self.sweep.times(scan.points) if scan.times is None and self.sweep else scan.times
+        return Scan(scan.points if times is None else deskew(scan.points, times, self.velocity))
 
     def still(self) -> "Keyframe":
         return replace(self, velocity=np.zeros(6))

@@ -14,6 +14,7 @@ from bitloc.registration.rays import count_rays
 from bitloc.registration.surface_map import Layer, SurfaceMap
 from bitloc.registration.surfels import OPACITY, OPAQUE, centroids
 from bitloc.site.sensor import SensorProfile, View
+from bitloc.site.verdict import MIN_POINTS
 
 _HOLES = 0.3
 _SURFELS_PER_KM = 1_150_000
@@ -47,13 +48,12 @@ class Fusion:
         scan, pose, sensor = keyframe.straighten(keyframe.raw()), self.T_local_map @ keyframe.pose, self.sensor
         kept = thin(scan.points, self._means.voxel, sensor.min_range, sensor.max_range, 150_000)
         view = sensor.view(scan)
-        return transform(pose, scan.points[np.sort(kept)]), PosedView(
-            view, pose @ make_pose(view.R_level_sensor.T, np.zeros(3))
-        )
+        return transform(pose, scan.points[np.sort(kept)]), PosedView(view, pose @ view.T_level_sensor.T)
 
     def add(self, points: np.ndarray, view: PosedView) -> None:
         self._means.add(points)
-        self.views.append(view)
+        if len(view.view.points) >= MIN_POINTS:
+            self.views.append(view)
 
     def finest_voxel(self, unseen: list[PosedView]) -> float:
         """The smallest voxel that keeps the map within its size, and leaves few holes for unseen views to fall in."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from bitloc.errors import BitlocError
 from bitloc.geometry.planes import dominant_plane, find_up
-from bitloc.geometry.poses import levelling_rotation, transform
+from bitloc.geometry.poses import levelling_rotation
 from bitloc.geometry.voxels import thin
 from bitloc.jit import thread_map
 from bitloc.mapping.keyframes import Keyframe
@@ -62,27 +62,9 @@ def survey(keyframes: list[Keyframe]) -> Survey:
         min_range=max(0.8 * float(np.percentile(ranges, 0.1)), scale / 12),
         max_range=float(min(np.percentile(ranges, 99.8), 10 * scale)),
         scale=scale,
+        sweep=next((keyframe.sweep for keyframe in keyframes if keyframe.sweep), None),
     )
     return Survey(sensor, up, _even_out(directions[ranges >= sensor.min_range]))
-
-
-def needs_deskewing(keyframes: list[Keyframe]) -> bool:
-    """Whether undoing the motion makes nearby scans overlay better. Scans that were corrected already get worse."""
-    as_given = corrected = 0
-    for start in range(0, len(keyframes), max(8, len(keyframes) // 6)):
-        group = [(keyframe, keyframe.raw()) for keyframe in keyframes[start : start + 16 : 2]]
-        if all(scan.times is None for _, scan in group):
-            continue
-        as_given += _voxels_filled([(keyframe.pose, scan.points) for keyframe, scan in group])
-        corrected += _voxels_filled([(keyframe.pose, keyframe.straighten(scan).points) for keyframe, scan in group])
-    return corrected < as_given
-
-
-def _voxels_filled(clouds: list[tuple[np.ndarray, np.ndarray]]) -> int:
-    # The turn keeps flat ground from lying along voxel faces, where a millimetre would change the count.
-    askew = levelling_rotation(np.array([2, 3, 6]) / 7)
-    merged = np.vstack([transform(pose, points) - clouds[0][0][:3, 3] for pose, points in clouds]) @ askew
-    return len(thin(merged, 0.15, 0.0, 40.0, len(merged)))
 
 
 def _coarse_points(keyframe: Keyframe) -> np.ndarray:
@@ -96,12 +78,15 @@ def _map_up(clouds: list[np.ndarray], poses: np.ndarray, band: float) -> np.ndar
     spread, travel = np.linalg.eigh(np.cov(poses[:, :3, 3].T, bias=True))
     along = travel[:, 2] * (spread[2] > 4 and spread[1] < spread[2] / 100)  # up is never along a straight drive
     axes, strengths, _ = np.linalg.svd(steadiness - np.outer(along, along @ steadiness))
-    guesses = [np.array([0.0, 0.0, 1.0])]
-    if np.linalg.norm(steadiness[2]) < 0.7 * strengths[0] or abs(along[2]) > 0.7:
-        guesses = [axes[:, 0], axes[:, 1]] if strengths[1] > 0.9 * strengths[0] else [axes[:, 0]]
+    # A drive that turns leaves one axis steady. One that does not leaves any, and the ground has to decide.
+    guesses = [
+        axis for axis in np.eye(3) if np.linalg.norm(axis @ steadiness) > 0.7 * strengths[0] and abs(axis @ along) < 0.7
+    ] or [axes[:, 0]]
+    if guesses[-1][2] == 1 and abs(steadiness[2, 2]) > 0.7:  # the map and the sensor agree that z is vertical
+        guesses = guesses[-1:]
     grounds = [_ground_normal(clouds, poses, sign * guess, band) for guess in guesses for sign in (1, -1)]
-    # A ceiling can outweigh the floor, so +z loses only to far better evidence.
-    up = max(grounds, key=lambda ground: ground[1] * (5 if ground[0][2] > 0.7 else 1))[0]
+    # A ceiling or a wall can outweigh the floor, so +z loses only to far better evidence.
+    up = max(grounds, key=lambda ground: (ground[1] + 1) * (5 if ground[0][2] > 0.7 else 1))[0]
     return np.array([0.0, 0.0, np.sign(up[2])]) if abs(up[2]) > math.cos(math.radians(4)) else up
 
 
@@ -110,7 +95,7 @@ def _ground_normal(
 ) -> tuple[np.ndarray, float]:
     level = levelling_rotation(guess)
     turned = (cloud @ (level @ pose[:3, :3]).T for cloud, pose in zip(clouds, poses, strict=True))
-    planes = np.array([dominant_plane(cloud, math.cos(math.radians(40)), 2.0, band, 1.0) for cloud in turned])
+    planes = np.array([dominant_plane(cloud, math.cos(math.radians(40)), 2.0, band, True) for cloud in turned])
     found = planes[planes[:, 4] >= 8]
     normal = np.median(found[:, :3], axis=0) @ level if len(found) >= len(planes) / 4 else guess
     return normal / np.linalg.norm(normal), float(planes[:, 4].sum())

@@ -4,7 +4,6 @@ from itertools import chain
 
 import numpy as np
 
-from bitloc.geometry.poses import make_pose
 from bitloc.jit import thread_map
 from bitloc.learning.export import export
 from bitloc.learning.samples import Sampler, ViewBank
@@ -31,7 +30,7 @@ def teach(renderer: Renderer, recorded: list[PosedView], steps: int | None, seed
         rng = np.random.default_rng([seed, 0, index])
         pose = renderer.pose(index % count, rng)
         view = sensor.view(renderer.scan(pose, rng))
-        return view.points, view.height, pose @ make_pose(view.R_level_sensor.T, np.zeros(3))
+        return view.points, view.height, pose @ view.T_level_sensor.T
 
     bank = ViewBank.collect(chain(
         ((posed.view.points, posed.view.height, posed.T_local_level) for posed in recorded),

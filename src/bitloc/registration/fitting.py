@@ -127,7 +127,7 @@ def _fit(
 
 @kernel
 def _add_shifted(sums: np.ndarray, moments: np.ndarray, n: int, a: int, b: int, c: int) -> None:
-    """Add voxel n's moments about a corner (a, b, c) voxels away, scaled so that crowded voxels do not drown the rest."""
+    """Add voxel n's moments about a corner (a, b, c) away, scaled so that crowded voxels do not drown the rest."""
     scale = 1 / math.sqrt(moments[n, 0])
     x, y, z = moments[n, 1] / moments[n, 0], moments[n, 2] / moments[n, 0], moments[n, 3] / moments[n, 0]
     add_moments(sums, x + a, y + b, z + c, moments[n, 0] * scale)

@@ -1,7 +1,7 @@
 """Point-to-plane alignment of a scan to a surfel grid, and how well each point then fits.
 
 A step is (translation, rotation) along the map's axes, about the sensor. When points have times, six more unknowns
-take up the sensor's motion during the sweep. `phases` then holds each point's time, scaled to run from -0.5 to 0.5,
+take up the sensor's motion during the sweep. `phases` then holds each point's time, in sweeps from the middle one,
 and the pose is that of mid-sweep.
 """
 
@@ -129,6 +129,13 @@ def _turn(pose: np.ndarray, x: float, y: float, z: float) -> None:
         pose[2, axis] = w + a * r + b * (x * q - y * p)
 
 
+def moved(pose: np.ndarray, step: np.ndarray) -> np.ndarray:
+    result = pose.copy()
+    result[:3, 3] += step[:3]
+    _turn(result, *step[3:].tolist())
+    return result
+
+
 @kernel
 def align(
     grid: SurfelGrid, points: np.ndarray, phases: np.ndarray, poses: np.ndarray, motions: np.ndarray,
@@ -152,16 +159,16 @@ def align(
                 system[i, size] += prior * motion[i % 6]
                 system[i, i] += prior + _DAMPING * (system[i, i] + count * (0.1 if i % 6 < 3 else 1.0))
             _solve(system)
-            moved = 0.0
+            travel = 0.0
             for i in range(size):
                 change = -system[i, size]
-                moved += (change * (1 if i % 6 < 3 else 15) * (1 if i < 6 else 0.3)) ** 2
+                travel += (change * (1 if i % 6 < 3 else 15) * (1 if i < 6 else 0.3)) ** 2
                 if i < 3:
                     pose[i, 3] += change
                 elif i >= 6:
                     motion[i - 6] += change
             _turn(pose, -system[3, size], -system[4, size], -system[5, size])
-            if moved >= settled**2:
+            if travel >= settled**2:
                 step += 1
             else:
                 step = len(widths) if widths[step] == widths[-1] else max(step + 1, len(widths) - 2)

@@ -42,7 +42,8 @@ class Evaluation:
 
     def __str__(self) -> str:
         lines = [
-            f"Right   {self.right} of {self.scans} scans ({self.right_share:.1%}), within {RIGHT_M} m and {RIGHT_DEG:.0f} deg",
+            f"Right   {self.right} of {self.scans} scans ({self.right_share:.1%}), "
+            f"within {RIGHT_M} m and {RIGHT_DEG:.0f} deg",
             f"Wrong   {self.wrong}, more than {WRONG_M:.0f} m off",
             f"No pose {self.scans - self.localized}",
         ]
@@ -77,8 +78,9 @@ def evaluate(run: Trajectory | str | os.PathLike[str], reference: Trajectory | s
             else "Give the reference of this drive, on the same clock"
         )
         raise BitlocError(
-            f"The clocks do not match: {paired.sum()} of {len(stamps)} stamps pair up. The run goes from {stamps.min():.3f} to "
-            f"{stamps.max():.3f} s, the reference from {reference.stamps[0]:.3f} to {reference.stamps[-1]:.3f} s. {remedy}."
+            f"The clocks do not match: {paired.sum()} of {len(stamps)} stamps pair up. "
+            f"The run goes from {stamps.min():.3f} to {stamps.max():.3f} s, "
+            f"the reference from {reference.stamps[0]:.3f} to {reference.stamps[-1]:.3f} s. {remedy}."
         )
     found = paired & np.isfinite(poses[:, 0, 0])
     right, wrong = (int(flags.sum()) for flags in right_and_wrong(poses[found], true[found]))

@@ -152,7 +152,7 @@ def orchard(fixed: Rng, daily: Rng, rows: int = 6, row_length: float = 50.0) -> 
     pattern = fixed.normal((0, 0, 2.1), (0.45, 0.35, 0.5), (12, 3))
     for y in 20 + 4 * np.arange(rows + 1):
         for x in np.arange(20, 20 + row_length, 2.5):
-            foot = np.add((x, y, 0), fixed.normal(0, (0.06, 0.06, 0)))
+            foot = fixed.normal(np.array([x, y, 0]), (0.06, 0.06, 0))
             world.post(foot - (0, 0, 0.2), fixed.uniform(0.06, 0.09), 2.0, 0.3)
             for clump in pattern * fixed.normal(1, 0.04) + fixed.normal(0, 0.1, pattern.shape):
                 world.blob(foot + clump + daily.normal(0, 0.015, 3), fixed.uniform(0.25, 0.4, 3), depth=0.12)

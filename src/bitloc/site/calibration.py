@@ -28,8 +28,9 @@ class Calibration:
     def _keys(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return self.poses[:, :3, 3].copy(), self.poses[:, :2, 0].copy(), self.impostors @ invert(self.poses)
 
-    def nearest(self, pose: np.ndarray, turn_cost: float, count: int = 4) -> np.ndarray:
-        """The mapping scans most like one taken at `pose`. Facing 60° another way counts as `turn_cost` metres."""
+    def nearest(self, pose: np.ndarray, all_round: bool, count: int = 4) -> np.ndarray:
+        """The mapping scans most like one taken at `pose`."""
+        turn_cost = 0.0 if all_round else 6.0  # the metres that facing 60° another way counts as
         return _nearest(*self._keys[:2], pose, turn_cost, min(count, len(self.poses)))
 
     def twins(self, scans: np.ndarray, pose: np.ndarray) -> np.ndarray:

@@ -37,6 +37,10 @@ class Candidate:
         return apart(self.pose, pose, DISTINCT_M, DISTINCT_DEG)
 
 
+def by_fit(candidates: list[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda candidate: -candidate.fit)
+
+
 @dataclass(frozen=True, eq=False)
 class Matcher:
     """One scan against one map."""
@@ -46,7 +50,7 @@ class Matcher:
     sample: Sample
 
     def seeds(self, hypotheses: np.ndarray, all_round: int, keep: int) -> np.ndarray:
-        """The best poses around the hypotheses: at any heading for the first `all_round`, near their own for the rest."""
+        """The best poses around the hypotheses: at any heading for the first `all_round`, else near their own."""
         field, points = self.surfaces.field, self.sample.structure[:128]
         wide, near = (
             search(field, points, hypotheses[:all_round], HEADINGS // 2, 3),

@@ -64,7 +64,5 @@ class SelfCheck:
                 "  A wrong pose most often means that the given poses put one place in two positions. Check them."
             )
         elif self.grade == "poor":
-            lines.append(
-                "  Unless the site is bare or repeats itself, check that the poses are the sensor's own, in step with the scans."
-            )
+            lines.append("  Unless the site is bare or repeats itself, check the poses' frame and clock.")
         return "\n".join(lines)

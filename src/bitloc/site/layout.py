@@ -16,6 +16,9 @@ from bitloc.site.proposer import Proposer
 from bitloc.site.sensor import SensorProfile
 from bitloc.site.storage import Arrays
 
+_CALIBRATION_NUMBERS = ("tolerance", "usual_fit", "usual_conflict")
+_CALIBRATION_SHAPES = {"poses": (4, 4), "impostors": (4, 4), "impostor_fits": (), "footprints": ()}
+
 
 def take_apart(finder: Finder) -> tuple[dict[str, Any], dict[str, Arrays]]:
     surfaces, proposer, calibration = finder.surfaces, finder.proposer, finder.calibration
@@ -24,56 +27,39 @@ def take_apart(finder: Finder) -> tuple[dict[str, Any], dict[str, Arrays]]:
         "sensor": asdict(finder.sensor),
         "map": {"fine": surfaces.fine.voxel, "coarse": surfaces.coarse.voxel, "search_step": surfaces.search_step},
         "network": {"image": asdict(proposer.grid), "graph": graph, "temperature": proposer.temperature},
-        "places": {
-            "spacing": proposer.places.spacing,
-            "tolerance": calibration.tolerance,
-            "usual_fit": calibration.usual_fit,
-            "usual_conflict": calibration.usual_conflict,
-        },
+        "place_spacing": proposer.places.spacing,
+        "calibration": {name: getattr(calibration, name) for name in _CALIBRATION_NUMBERS},
     }
     layers = {}
     for name, layer in (("fine", surfaces.fine), ("coarse", surfaces.coarse)):
         # Like beside like, and bricks as steps from the one before, compress best.
         layers[f"{name}.steps"] = np.diff(layer.corners, axis=0, prepend=0).T.astype(np.int32)
         layers[f"{name}.masks"], layers[f"{name}.surfels"] = layer.masks, layer.surfels.T
-    places = {
-        "positions": proposer.places.positions, "ups": proposer.places.ups, "poses": calibration.poses,
-        "impostors": calibration.impostors, "impostor_fits": calibration.impostor_fits, "footprints": calibration.footprints,
-    }  # fmt: skip
+    places = {"positions": proposer.places.positions, "ups": proposer.places.ups}
+    places |= {name: getattr(calibration, name) for name in _CALIBRATION_SHAPES}
     return description, {"map": layers, "network": weights, "places": places}
 
 
 def put_together(description: dict[str, Any], parts: dict[str, Arrays], threads: int) -> Finder:
-    sizes, network, scalars, arrays = description["map"], description["network"], description["places"], parts["places"]
+    """Raises ValueError where sizes disagree, since the kernels check no bounds."""
+    sizes, network, arrays = description["map"], description["network"], parts["places"]
     fine, coarse = (_layer(parts["map"], name, float(sizes[name])) for name in ("fine", "coarse"))
-    places = Places(_floats(arrays["positions"], 3), _floats(arrays["ups"], 3), float(scalars["spacing"]))
+    places = Places(_floats(arrays["positions"], 3), _floats(arrays["ups"], 3), float(description["place_spacing"]))
     graph = Graph.from_parts(network["graph"], parts["network"])
-    poses, impostors, fits = (
-        _floats(arrays["poses"], 4, 4),
-        _floats(arrays["impostors"], 4, 4),
-        _floats(arrays["impostor_fits"]),
-    )
-    footprints = _floats(arrays["footprints"])
+    numbers: dict[str, Any] = {name: float(description["calibration"][name]) for name in _CALIBRATION_NUMBERS}
+    tables: dict[str, Any] = {name: _floats(arrays[name], *shape) for name, shape in _CALIBRATION_SHAPES.items()}
+
     _, rows, outputs = graph.shapes()[graph.operations[-1].target]
-    if len(places.ups) != len(places.positions) or (
-        outputs != len(places.ups) if rows > 1 else outputs % len(places.ups)
-    ):
+    count = len(places.positions)
+    if not 0 < count == len(places.ups) or (outputs != count if rows > 1 else outputs % count):
         raise ValueError("its network and its places differ in size")
-    if not len(poses) == len(impostors) == len(fits) == len(footprints) > 0:
+    if {len(table) for table in tables.values()} != {max(1, len(tables["poses"]))}:
         raise ValueError("its look-alike tables differ in size")
     return Finder(
         SensorProfile(**_with_tuples(description["sensor"])),
         SurfaceMap(fine, coarse, float(sizes["search_step"])),
         Proposer(PolarGrid(**_with_tuples(network["image"])), graph, float(network["temperature"]), places, threads),
-        Calibration(
-            float(scalars["tolerance"]),
-            float(scalars["usual_fit"]),
-            float(scalars["usual_conflict"]),
-            poses,
-            impostors,
-            fits,
-            footprints,
-        ),
+        Calibration(**numbers, **tables),
     )
 
 

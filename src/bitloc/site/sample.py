@@ -33,7 +33,7 @@ class Sample:
 
 
 def _phases(times: np.ndarray | None, count: int) -> tuple[np.ndarray, float | None]:
-    """Times from mid-sweep in sweeps of at least 0.1 s, and the stamp on that scale; zeros and None without usable times."""
+    """Times from mid-sweep in sweeps, and the stamp on that scale; zeros and None without usable times."""
     if times is None or not count or not 0 < (span := float(np.ptp(times))) < np.inf:
         return np.zeros(count), None
     middle = float(times.min()) + span / 2

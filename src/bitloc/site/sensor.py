@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from bitloc.geometry.planes import find_up
-from bitloc.geometry.poses import levelling_rotation
+from bitloc.geometry.poses import levelling_rotation, make_pose
 from bitloc.geometry.scan import Scan
+from bitloc.geometry.sweep import Sweep
 from bitloc.geometry.voxels import thin
 
 VIEW_POINTS = 4096
@@ -24,6 +25,10 @@ class View:
     R_level_sensor: np.ndarray
     height: float
     """Of the sensor above the ground in view, or the usual one."""
+
+    @property
+    def T_level_sensor(self) -> np.ndarray:
+        return make_pose(self.R_level_sensor, np.zeros(3))
 
 
 @dataclass(frozen=True)
@@ -41,13 +46,17 @@ class SensorProfile:
     max_range: float
     scale: float
     """The typical range of a return. Every length that should follow the size of the surroundings comes from it."""
+    sweep: tuple[float, float, float, float] | None
+    """The fields of a `Sweep`, when the mapping scans were bent by motion and it tells their times."""
 
     def __str__(self) -> str:
         lean = math.degrees(math.acos(max(-1.0, min(1.0, self.up[2]))))
         mounting = "upright" if lean < 5 else "upside down" if lean > 175 else f"{lean:.0f} deg from upright"
+        low, high = self.elevation_deg
         return (
-            f"Sensor: {self.azimuth_deg:.0f} deg wide, {self.elevation_deg[0]:+.0f} to {self.elevation_deg[1]:+.0f} deg high, "
-            f"used from {self.min_range:.1f} to {self.max_range:.0f} m; mounted {mounting}, {self.height:.2f} m above the ground."
+            f"Sensor: {self.azimuth_deg:.0f} deg wide, {low:+.0f} to {high:+.0f} deg high, "
+            f"used from {self.min_range:.1f} to {self.max_range:.0f} m; "
+            f"mounted {mounting}, {self.height:.2f} m above the ground."
         )
 
     @property
@@ -71,6 +80,8 @@ class SensorProfile:
             up, height = find_up(points @ rotation.T, math.radians(self.max_tilt_deg), ground_band(self.scale))
             rotation = levelling_rotation(up) @ rotation
         times = None if scan.times is None else scan.times[kept]
+        if times is None and self.sweep:
+            times = Sweep(*self.sweep).times(points)
         return View(points @ rotation.T, times, rotation, self.height if height is None else height)
 
 

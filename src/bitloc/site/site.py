@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from bitloc.errors import BitlocError
-from bitloc.geometry.poses import invert, make_pose, transform
+from bitloc.geometry.poses import invert, transform
 from bitloc.geometry.scan import Scan, as_scan
 from bitloc.site import layout, storage
 from bitloc.site.check import SelfCheck
 from bitloc.site.estimate import Estimate, Hypothesis
-from bitloc.site.finder import Finder, Region
+from bitloc.site.finder import Finder
+from bitloc.site.region import EVERYWHERE, Region
 from bitloc.site.sensor import SensorProfile
 
 Near = tuple[Sequence[float] | np.ndarray, float]
@@ -61,12 +62,12 @@ class Site:
         if not len(view.points):
             return []
         poses, scores = self.finder.proposer.propose(view, min(count, len(self.finder.proposer.places.positions)))
-        poses = self.T_map_local @ poses @ make_pose(view.R_level_sensor, np.zeros(3))
+        poses = self.T_map_local @ poses @ view.T_level_sensor
         return [Hypothesis(pose, score) for pose, score in zip(poses, scores.tolist(), strict=True)]
 
     def locate(self, scan: Scan | np.ndarray, near: Near | None = None) -> Estimate:
         """Find one scan, with no history. `near` is `((x, y), radius)` or `((x, y, z), radius)` in the map's frame."""
-        estimate = self.finder.locate(as_scan(scan), None if near is None else self._region(near))
+        estimate = self.finder.locate(as_scan(scan), EVERYWHERE if near is None else self._region(near))
         rotation = self.T_map_local[:3, :3]
         if estimate.T_map_sensor is None or estimate.covariance is None:
             return replace(estimate, weak=tuple(replace(weak, axis=rotation @ weak.axis) for weak in estimate.weak))

@@ -1,0 +1,89 @@
+"""Telling scans that are bent by the sensor's motion from scans that were straightened already.
+
+The test is the same for each theory of when points were measured: it is true if it makes nearby scans overlay better.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bitloc.geometry.poses import transform
+from bitloc.geometry.scan import Scan
+from bitloc.geometry.sweep import Sweep
+from bitloc.geometry.voxels import thin
+from bitloc.jit import thread_map
+from bitloc.mapping.keyframes import Keyframe
+from bitloc.registration.fitting import fit_surfels
+from bitloc.registration.icp import match
+from bitloc.registration.surface_map import Layer
+
+_VOXEL_M, _REACH_M = 0.25, 40.0
+_CLEAR_GAIN = 0.97  # a guessed sweep must take the blur below this share
+
+Group = list[tuple[Keyframe, Scan]]
+
+
+def settle_skew(keyframes: list[Keyframe]) -> list[Keyframe]:
+    """The keyframes of one drive: still if they need no deskewing, else with the sweep that can stand in for times."""
+    starts = list(range(0, len(keyframes), max(16, len(keyframes) // 2 + 1)))
+    starts += [max(0, int(np.argmax([np.linalg.norm(k.velocity[:3]) for k in keyframes])) - 12)]  # the sharpest turn
+    groups = [[(k, _thinned(k.raw())) for k in keyframes[start : start + 24 : 3]] for start in starts]
+    scans = [scan for group in groups for _, scan in group if len(scan)]
+    if not scans:
+        return keyframes
+    as_given = _blur([[(k.still(), scan) for k, scan in group] for group in groups])
+    if any(scan.times is not None for scan in scans):
+        sweep, bent = Sweep.of(max(scans, key=len)), _blur(groups) < as_given
+    elif any(map(_is_all_round, scans)):
+        sweep, blur = _guess_sweep(groups)
+        bent = blur < _CLEAR_GAIN * as_given
+    else:
+        sweep, bent = None, False
+    return [replace(k, sweep=sweep) if bent else k.still() for k in keyframes]
+
+
+def _guess_sweep(groups: list[Group]) -> tuple[Sweep, float]:
+    def blur(sweep: Sweep) -> float:
+        return _blur([[(replace(k, sweep=sweep), scan) for k, scan in group] for group in groups])
+
+    first = groups[0][0][0]
+    interval = float(np.median(np.diff(first.drive.stamps))) if len(first.drive) > 1 else 0.0
+    period = interval if 0.04 < interval < 0.12 else 0.1
+    # A seam is usually along an axis, or else where the files begin.
+    seams = [0.0, np.pi / 2, np.pi, -np.pi / 2]
+    seams += [
+        float(np.arctan2(y, x)) for x, y, _ in first.raw().points[:1] if min(abs(x), abs(y)) > 0.1 * np.hypot(x, y)
+    ]
+    # Only a change of speed or heading shows whether poses belong to the middle, the start or the end of a sweep.
+    sweeps = [
+        Sweep(seam, turn, start, period)
+        for seam in seams
+        for turn in (1.0, -1.0)
+        for start in (-period / 2, 0.0, -period)
+    ]
+    handicaps = np.resize([1.0, 1.01, 1.01], len(sweeps))
+    blurs = np.array(list(thread_map(blur, sweeps))) * handicaps
+    return sweeps[blurs.argmin()], float(blurs.min())
+
+
+def _is_all_round(scan: Scan) -> bool:
+    return np.count_nonzero(np.histogram(np.arctan2(scan.points[:, 1], scan.points[:, 0]), 12, (-np.pi, np.pi))[0]) > 8
+
+
+def _thinned(scan: Scan) -> Scan:
+    kept = thin(scan.points, _VOXEL_M / 3, 0.5, _REACH_M, 10_000)
+    return Scan(scan.points[kept], times=None if scan.times is None else scan.times[kept])
+
+
+def _blur(groups: list[Group]) -> float:
+    """The summed distance of each group's straightened points from the surfaces that they form together."""
+    total = 0.0
+    for group in groups:
+        points = np.vstack([transform(k.pose, k.straighten(scan).points) for k, scan in group])
+        if len(points):
+            points -= np.floor(points.min(axis=0)) - 1
+            layer = Layer.from_cells(*fit_surfels(points, np.ones(len(points)), _VOXEL_M)[:2], _VOXEL_M)
+            matches = np.empty((9, len(points)), np.float32)
+            match(layer.grid, points, np.zeros(len(points)), np.eye(4), np.zeros(6), matches)
+            total += float(np.minimum(abs(matches[6]), _VOXEL_M).sum())
+    return total

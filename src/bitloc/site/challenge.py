@@ -1,0 +1,87 @@
+"""Setting the best candidate against rivals that the network need not have offered."""
+
+import numpy as np
+
+from bitloc.registration.icp import MOTION_PRIOR, moved
+from bitloc.site import verdict
+from bitloc.site.calibration import Calibration
+from bitloc.site.candidates import DISTINCT_DEG, DISTINCT_M, Candidate, Matcher, by_fit
+from bitloc.site.estimate import Estimate, State, WeakDirection
+from bitloc.site.region import Region
+from bitloc.site.sensor import SensorProfile
+
+_LOOSEST_M = 0.7  # of the position's deviation: three times this would be a wrong pose
+_COVARIANCE_FLOOR = np.diag([0.01**2] * 3 + [np.radians(0.1) ** 2] * 3)
+_COVARIANCE_INFLATION = 25  # residuals of neighbouring points are far from independent
+
+
+def challenge(
+    matcher: Matcher,
+    found: list[Candidate],
+    calibration: Calibration,
+    region: Region,
+    sensor: SensorProfile,
+    thorough: bool,
+) -> Estimate:
+    """An estimate of T_local_level. The rivals tried are added to `found`.
+
+    They are the best pose slid the way that it is least held, and the twins that the build found for its place. In a
+    thorough search, a rival that wins is challenged in turn.
+    """
+    if not found:
+        return Estimate(State.SEARCHING, reason=verdict.NO_MATCH)
+    for _ in range(3 if thorough else 1):
+        best = by_fit(found)[0]
+        information, variance = matcher.information(best)
+        slides, direction = _slides(best.pose, information[:6, :6], sensor.scale)
+        slid = region.keep(matcher.register(slides, 2, best.motion, best.fit))
+        found += slid
+        neighbours = calibration.nearest(best.pose, sensor.all_round)
+        twins = calibration.twins(neighbours, best.pose)
+        twin_fits = calibration.impostor_fits[neighbours] * region.holds(twins[:, :3, 3])
+        if len(twins := twins[twin_fits > 0.6 * best.fit]):
+            found += region.keep(matcher.register(np.vstack([twins, matcher.approach(twins, 2)]), 3, None, best.fit))
+        rivals = [candidate for candidate in by_fit(found) if candidate.differs_from(best.pose)]
+        if not rivals or rivals[0].fit <= best.fit:
+            break
+
+    case = verdict.Case(
+        best=best,
+        rivals=rivals,
+        weights=matcher.sample.weights,
+        conflict=matcher.conflict(best),
+        rival_conflict=matcher.conflict(rivals[0]) if thorough and rivals else 0.0,
+        impostor_fit=twin_fits.max(),
+        usual_footprint=calibration.footprints[neighbours].min(),
+    )
+    reason = case.objection(calibration, thorough)
+    pose, covariance = _at_stamp(best, information, variance, matcher.sample.stamp_phase)
+    if not reason and np.trace(covariance[:3, :3]) <= _LOOSEST_M**2:
+        return Estimate(State.TRACKING, pose, covariance, fit=best.fit, rival_fit=case.rival_fit)
+    kept = max((c.fit / max(best.fit, 1e-9) for c in slid if c in rivals), default=0.0)
+    weak = (WeakDirection(*direction, min(1.0, kept)),) if reason == verdict.AMBIGUOUS and kept > 0.9 else ()
+    reason = verdict.UNCONSTRAINED if weak or not reason else reason
+    return Estimate(State.SEARCHING, weak=weak, fit=best.fit, rival_fit=case.rival_fit, reason=reason)
+
+
+def _slides(pose: np.ndarray, information: np.ndarray, lever: float) -> tuple[np.ndarray, tuple[str, np.ndarray]]:
+    """The pose moved both ways along its least constrained direction, just far enough to be another answer."""
+    units = np.array([1, 1, 1, 1 / lever, 1 / lever, 1 / lever])
+    step = np.linalg.eigh(information * units * units[:, None])[1][:, 0] * units
+    shift, turn = np.linalg.norm(step[:3]), np.linalg.norm(step[3:])
+    direction = ("translation", step[:3] / shift) if shift > turn * lever else ("rotation", step[3:] / turn)
+    step *= 1.5 / max(shift / DISTINCT_M, turn / np.radians(DISTINCT_DEG))
+    return np.array([moved(pose, step), moved(pose, -step)]), direction
+
+
+def _at_stamp(
+    best: Candidate, information: np.ndarray, variance: float, phase: float | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The pose and its covariance at the scan's stamp."""
+    to_stamp, prior = np.eye(6), np.full(6, 1e-3)
+    if phase is not None:
+        to_stamp, prior = np.hstack([to_stamp, phase * to_stamp]), np.append(prior, np.repeat(MOTION_PRIOR, 3))
+    covariance = to_stamp @ np.linalg.solve(information + np.diag(prior), to_stamp.T)
+    return moved(
+        best.pose, (phase or 0.0) * best.motion
+    ), _COVARIANCE_INFLATION * variance * covariance + _COVARIANCE_FLOOR
