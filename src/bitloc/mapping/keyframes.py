@@ -14,7 +14,7 @@ from bitloc.io.drives import Drive
 
 _STEP_M, _STEP_DEG = 0.25, 5.0
 _LONGEST_STEP_M = 20.0  # a longer one is a gap in the drive, not part of the route
-MAX_EXTENT_M = 50_000.0
+MAX_EXTENT_M = 40_000.0  # voxel keys reach a million of the finest voxels
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitloc.site.calibration import Calibration
-from bitloc.site.candidates import Candidate
+from bitloc.site.candidates import Candidate, apart
 
 MIN_POINTS = 60
+_FAR_M, _FAR_DEG = 1.8, 15.0
 _MIN_FOOTPRINT, _SMALL_FOOTPRINT = 8, 20
 
 TOO_LITTLE = "the scan shows too little structure"
@@ -41,12 +42,18 @@ class Case:
     def rival_fit(self) -> float:
         return max((rival.fit for rival in self.rivals), default=0.0)
 
+    @property
+    def far_rival_fit(self) -> float:
+        """Only a rival that is another place must be led by a margin. One close by need only lose the sign test."""
+        return max((r.fit for r in self.rivals if apart(r.pose, self.best.pose, _FAR_M, _FAR_DEG)), default=0.0)
+
     def objection(self, calibration: Calibration, thorough: bool) -> str:
         """Why the best candidate is not to be believed, or "". A quick search may have missed rivals, so needs more."""
         usual, footprint = calibration.usual_fit, self.weights.sum()
+        rival_fit = self.far_rival_fit if thorough else self.rival_fit
         gap = max(usual - self.impostor_fit, 0.15 * usual)
         support = self._support(calibration.usual_conflict)
-        lead = self._support(max(calibration.usual_conflict, self.rival_conflict)) - self.rival_fit
+        lead = self._support(max(calibration.usual_conflict, self.rival_conflict)) - rival_fit
         if self.best.counted < MIN_POINTS or footprint < _MIN_FOOTPRINT:
             return TOO_LITTLE
         if support < max(0.45 * usual, 0.12):
@@ -57,6 +64,8 @@ class Case:
         if footprint < _SMALL_FOOTPRINT and not (thorough and lead >= 1.3 / math.sqrt(footprint)):
             return TOO_LITTLE
 
+        # The fewer cells a scan covers, the more of a middling fit can be luck.
+        support -= 0.55 * math.sqrt(max(usual - support, 0.0) / footprint)
         # A scan that sees less than the mapping scans did is easier to mistake than they were.
         partial, above = footprint < 0.65 * self.usual_footprint, (support - self.impostor_fit) / gap
         if not thorough:
@@ -64,7 +73,7 @@ class Case:
         elif self.impostor_fit > max(0.8 * usual, 0.5):
             believed = above >= 0.4 and not partial
         else:
-            believed = above >= 0.4 or support - self.rival_fit >= 0.12 + 0.13 * support
+            believed = above >= (0.8 if partial else 0.4) or support - rival_fit >= 0.12 + 0.13 * support
         return "" if believed else LOOK_ALIKE
 
     def _support(self, excused: float) -> float:
