@@ -52,7 +52,7 @@ def test_the_demo_runs_twice_and_the_readme_example_runs_on_it(tmp_path, capsys,
     for length, steps in (("90", "1"), ("70", "300")):
         assert main(["demo", "--length", length, "--steps", steps]) == 0
     printed = capsys.readouterr()
-    assert "(100.0%)" in printed.out and "Self-check" in printed.out and "Training: 300 done" in printed.err
+    assert "(100.0%)" in printed.out and "Self-check" in printed.out and "Training: 300 of 300" in printed.err
     exec(re.search(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)[1])
     assert "tracking" in capsys.readouterr().out
 

@@ -16,6 +16,9 @@ SAME = {
     "index": "".join(f"{n} {line}\n" for n, line in enumerate(CLEAN.splitlines())),
     "nanoseconds": CLEAN.replace("0.5 5", "0500000000 5").replace("1.5 5", "1500000000 5"),
     "wxyz": "t x y z qw qx qy qz\n" + WXYZ,
+    "wxyz with an unnamed index": ",t,x,y,z,qw,qx,qy,qz\n"
+    + "".join(f"{n} {x}\n" for n, x in enumerate(WXYZ.splitlines())),
+    "a column of notes": "stamp x y z qx qy qz qw note\n" + CLEAN.replace("\n", " checked\n"),
     "euroc": "#timestamp [ns],p_RS_R_x [m],p_RS_R_y [m],p_RS_R_z [m],q_RS_w [],q_RS_x [],q_RS_y [],q_RS_z []\n" + WXYZ,
     "shuffled and repeated": CLEAN.splitlines()[1] + "\n" + CLEAN,
 }
@@ -36,6 +39,7 @@ def test_pose_files_read_the_same_however_they_were_saved(tmp_path, form):
     ("text", "message"),
     [
         ("", "no poses"),
+        (CLEAN.replace("1700000000.5", "#N/A"), "line 1: '#N/A'"),
         (CLEAN + "1 2 3\n", "line 3: found 3 columns"),
         (CLEAN.replace("-3.5", "nan"), "line 1: 'nan'"),
         (CLEAN.replace("0.6 0 0.8", "0 0 0"), "line 2: the quaternion"),

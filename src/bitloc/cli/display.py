@@ -22,7 +22,7 @@ class _LogLines:
         if done == 0:
             self.started, self.printed = now, now - _LOG_EVERY_S + 2
         elif done == total:
-            print(f"{stage}: {total} done in {now - self.started:.1f} s", file=sys.stderr)
+            print(f"{stage}: {done} of {total} in {now - self.started:.1f} s", file=sys.stderr)
         elif now - self.printed >= _LOG_EVERY_S:
             self.printed = now
             left = (now - self.started) * (total - done) / done

@@ -91,12 +91,14 @@ def _listed_stamps(folder: Path, count: int) -> np.ndarray | None:
     file = next((f for f in (folder / "times.txt", beside / "times.txt") if f.is_file()), None)
     if file is None:
         return None
-    values = read_table(file).values
-    if len(values) != count:
-        raise BitlocError(f"{file} has {len(values)} stamps for the {count} scans in {folder}. Give one line a scan.")
-    if values.shape[1] != 1:
-        raise BitlocError(f"{file} has {values.shape[1]} columns. Give one stamp a line, with a decimal point.")
-    return to_seconds(values[:, 0])
+    table = read_table(file)
+    if len(table.rows) != count:
+        raise BitlocError(
+            f"{file} has {len(table.rows)} stamps for the {count} scans in {folder}. Give one line a scan."
+        )
+    if table.width != 1:
+        raise BitlocError(f"{file} has {table.width} columns. Give one stamp a line, with a decimal point.")
+    return to_seconds(table.numbers([0])[:, 0])
 
 
 def _named_stamps(files: Sequence[Path]) -> np.ndarray | None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,15 +10,31 @@ import numpy as np
 
 from bitloc.errors import BitlocError
 
+_COMMENT = re.compile(r"#(?!N/A|VALUE!|REF!|DIV/0!|NUM!|NAME\?)")  # a spreadsheet's error is a cell
+
 
 @dataclass(frozen=True)
 class Table:
-    values: np.ndarray
-    """(rows, columns), all finite."""
+    path: Path
+    rows: list[list[str]]
+    """All of one width."""
     lines: list[int]
     """Each row's line number."""
-    names: list[str]
-    """Lower-case words of the last header or comment above the first row that has one for each column."""
+    headers: list[list[str]]
+    """The lower-case words of each line above the first row, without units in brackets."""
+
+    @property
+    def width(self) -> int:
+        return len(self.rows[0]) if self.rows else 0
+
+    def numbers(self, columns: Sequence[int]) -> np.ndarray:
+        """(rows, columns), all finite."""
+        values = np.array([[_number(row[column]) for column in columns] for row in self.rows])
+        if (bad := np.argwhere(~np.isfinite(values))).size:
+            row, column = bad[0]
+            cell = self.rows[row][columns[column]][:40]
+            raise BitlocError(f"{self.path}, line {self.lines[row]}: {cell!r} is not a finite number. Mend that line.")
+        return values
 
 
 def read_text(path: Path) -> str:
@@ -30,26 +47,20 @@ def read_text(path: Path) -> str:
 
 
 def read_table(path: Path) -> Table:
-    rows: list[list[float]] = []
-    lines: list[int] = []
-    headers = []
+    table = Table(path, [], [], [])
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        content, _, comment = line.partition("#")
+        content, *comment = _COMMENT.split(line, maxsplit=1)
         cells = _cells(content)
-        numbers = [_number(cell) for cell in cells]
-        if not rows and (not cells or math.isnan(numbers[0])) and sum(map(math.isfinite, numbers)) <= len(cells) / 2:
-            headers.append(_cells(re.sub(r"\[.*?\]|\(.*?\)", "", content if cells else comment).lower()))
+        if not table.rows and 2 * sum(math.isfinite(_number(cell)) for cell in cells) <= len(cells):
+            table.headers.append(_cells(re.sub(r"\[.*?\]|\(.*?\)", "", content if cells else "".join(comment)).lower()))
         elif cells:
-            if bad := [cell for cell, value in zip(cells, numbers, strict=True) if not math.isfinite(value)]:
-                raise BitlocError(f"{path}, line {number}: {bad[0][:40]!r} is not a finite number. Mend that line.")
-            if rows and len(cells) != len(rows[0]):
+            if table.rows and len(cells) != table.width:
                 raise BitlocError(
-                    f"{path}, line {number}: found {len(cells)} columns where line {lines[0]} has {len(rows[0])}."
+                    f"{path}, line {number}: found {len(cells)} columns where line {table.lines[0]} has {table.width}."
                 )
-            rows.append(numbers)
-            lines.append(number)
-    values = np.array(rows) if rows else np.empty((0, 0))
-    return Table(values, lines, next((names for names in reversed(headers) if len(names) == values.shape[1]), []))
+            table.rows.append(cells)
+            table.lines.append(number)
+    return table
 
 
 def to_seconds(stamps: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ def read_trajectory(path: str | os.PathLike[str]) -> Trajectory:
     table = read_table(path)
     if not table.lines:
         raise BitlocError(f"{path} holds no poses. Each line should be: stamp x y z qx qy qz qw.")
-    values = table.values[:, _columns(path, table)]
+    values = table.numbers(_columns(path, table))
     norms = np.linalg.norm(values[:, 4:], axis=1)
     if (bad := np.flatnonzero(abs(norms - 1) > 0.1)).size:
         raise BitlocError(
@@ -56,16 +56,17 @@ def tum_line(stamp: float, pose: np.ndarray) -> str:
 
 
 def _columns(path: Path, table: Table) -> list[int]:
-    named = [[i for i, name in enumerate(table.names) if re.fullmatch(pattern, name)] for pattern in _COLUMN_NAMES]
-    if all(named):
-        return [matches[0] for matches in named]
-    width = table.values.shape[1]
-    has_index = width == 9 and (np.diff(table.values[:, 0]) == 1).all()
-    if width != 8 and not has_index:
+    for names in reversed(table.headers):
+        named = [[i for i, name in enumerate(names) if re.fullmatch(pattern, name)] for pattern in _COLUMN_NAMES]
+        if all(named) and len(names) == table.width:
+            return [matches[0] for matches in named]
+    has_index = table.width == 9 and (np.diff(table.numbers([0])[:, 0]) == 1).all()
+    if table.width != 8 and not has_index:
         raise BitlocError(
-            f"{path}, line {table.lines[0]}: found {width} columns. A TUM trajectory has 8: stamp x y z qx qy qz qw."
+            f"{path}, line {table.lines[0]}: found {table.width} columns. "
+            "A TUM trajectory has 8: stamp x y z qx qy qz qw."
         )
-    columns = list(range(width - 8, width))
-    if table.names and table.names[-4].endswith("w"):
+    columns = list(range(table.width - 8, table.width))
+    if any(re.search(r"w\b.*x\b.*y\b.*z$", " ".join(names)) for names in table.headers):
         columns[4:] = [*columns[5:], columns[4]]
     return columns

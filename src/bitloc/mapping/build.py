@@ -42,8 +42,10 @@ def build(
 ) -> Site:  # fmt: skip
     """Make a site from a drive and its T_map_sensor poses, or from lists of both, and save it to `output` if given."""
     _check_request(output, preset, steps, seed)
+    progress("Surveying the sensor", 0, 1)
     keyframes = _keyframes(_as_list(source), _as_list(poses))
     findings = survey(keyframes)
+    progress("Surveying the sensor", 1, 1)
     sensor, T_map_local = findings.sensor, local_frame(keyframes, findings)
     driven = invert(T_map_local) @ np.array([keyframe.pose for keyframe in keyframes])
     route_m = route_points(driven[:, :3, 3], np.inf)[1]
