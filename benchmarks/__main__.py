@@ -38,7 +38,7 @@ def main():
     parser.add_argument(
         "--data", type=Path, default=os.environ.get("BITLOC_DATA"), help="holds nclt/ and kitti/; default: $BITLOC_DATA"
     )
-    parser.add_argument("--seed", type=int, default=101, help="of the simulated sites")
+    parser.add_argument("--seed", type=int, default=202, help="of the simulated sites")
     parser.add_argument(
         "--cache", type=Path, help="keep drives and sites here, and reuse them; default: a temporary folder"
     )

@@ -83,6 +83,8 @@ class Avx2(Form):
 
     def count(self, builder: Any, words: list[Any], weights: Any, counters: list[list[Any]]) -> None:
         shuffle = _declare(builder, "llvm.x86.avx2.pshuf.b", self.counter, 2)
+        # It never saturates. But LLVM reorders plain additions until the counters no longer fit in registers.
+        add = _declare(builder, "llvm.uadd.sat.v32i8", self.counter, 2)
         tables = _nibble_tables(builder.module)
         for nibble in range(8):
             loaded = [
@@ -92,7 +94,7 @@ class Avx2(Form):
                 chosen = builder.zext(builder.and_(builder.lshr(word, I32(4 * nibble)), I32(15)), I64)
                 table = builder.load(builder.gep(tables, [I64(0), chosen]), align=32)
                 for vector, weight in enumerate(loaded):
-                    row[vector] = builder.add(row[vector], builder.call(shuffle, [table, weight]))
+                    row[vector] = builder.call(add, [row[vector], builder.call(shuffle, [table, weight])])
 
     def widen(self, builder: Any, counter: Any) -> Any:
         return builder.zext(counter, ir.VectorType(I32, 32))

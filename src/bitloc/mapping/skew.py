@@ -67,7 +67,10 @@ def _guess_sweep(groups: list[Group]) -> tuple[Sweep, float]:
 
 
 def _is_all_round(scan: Scan) -> bool:
-    return np.count_nonzero(np.histogram(np.arctan2(scan.points[:, 1], scan.points[:, 0]), 12, (-np.pi, np.pi))[0]) > 8
+    return (
+        int(np.count_nonzero(np.histogram(np.arctan2(scan.points[:, 1], scan.points[:, 0]), 12, (-np.pi, np.pi))[0]))
+        > 8
+    )
 
 
 def _thinned(scan: Scan) -> Scan:

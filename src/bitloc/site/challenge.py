@@ -48,7 +48,7 @@ def challenge(
     case = verdict.Case(
         best=best,
         rivals=rivals,
-        weights=matcher.sample.weights,
+        sample=matcher.sample,
         conflict=matcher.conflict(best),
         rival_conflict=matcher.conflict(rivals[0]) if thorough and rivals else 0.0,
         impostor_fit=twin_fits.max(),

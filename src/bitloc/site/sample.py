@@ -1,5 +1,7 @@
 """Which points of a view to spend time on."""
 
+from functools import cached_property
+
 import numpy as np
 
 from bitloc.geometry.voxels import find_slot, table_size, voxel_key
@@ -30,6 +32,13 @@ class Sample:
         self.scored, self.scored_phases = self.points.take(scored, axis=0), self.phases[scored]
         self.scored_upright = kinds[mixed[scored]] == UPRIGHT
         self.weights = _footprint_weights(self.scored, scale / 12)
+        self._scale = scale
+
+    @cached_property
+    def blocks(self) -> np.ndarray:
+        """For each scored point, its square of the plan. A square is about the size of a thing that moves."""
+        squares = np.floor(self.scored[:, :2] * (3.5 / self._scale)).astype(np.int64)
+        return np.unique(squares @ (1, 1 << 20), return_inverse=True)[1]
 
 
 def _phases(times: np.ndarray | None, count: int) -> tuple[np.ndarray, float | None]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from bitloc.site.calibration import Calibration
 from bitloc.site.candidates import Candidate, apart
+from bitloc.site.sample import Sample
 
 MIN_POINTS = 60
 _FAR_M, _FAR_DEG = 1.8, 15.0
@@ -28,7 +29,7 @@ LOOK_ALIKE = "the scan fits no better than one from a look-alike place would"
 class Case:
     best: Candidate
     rivals: list[Candidate]
-    weights: np.ndarray
+    sample: Sample
     conflict: float
     """The share of the best candidate's rays that pass through the map."""
     rival_conflict: float
@@ -43,14 +44,14 @@ class Case:
         return max((rival.fit for rival in self.rivals), default=0.0)
 
     @property
-    def far_rival_fit(self) -> float:
+    def _far_rivals(self) -> list[Candidate]:
         """Only a rival that is another place must be led by a margin. One close by need only lose the sign test."""
-        return max((r.fit for r in self.rivals if apart(r.pose, self.best.pose, _FAR_M, _FAR_DEG)), default=0.0)
+        return [rival for rival in self.rivals if apart(rival.pose, self.best.pose, _FAR_M, _FAR_DEG)]
 
     def objection(self, calibration: Calibration, thorough: bool) -> str:
         """Why the best candidate is not to be believed, or "". A quick search may have missed rivals, so needs more."""
-        usual, footprint = calibration.usual_fit, self.weights.sum()
-        rival_fit = self.far_rival_fit if thorough else self.rival_fit
+        usual, footprint = calibration.usual_fit, self.sample.weights.sum()
+        rival_fit = max((rival.fit for rival in self._far_rivals), default=0.0) if thorough else self.rival_fit
         gap = max(usual - self.impostor_fit, 0.15 * usual)
         support = self._support(calibration.usual_conflict)
         lead = self._support(max(calibration.usual_conflict, self.rival_conflict)) - rival_fit
@@ -74,13 +75,17 @@ class Case:
             believed = above >= 0.4 and not partial
         else:
             believed = above >= (0.8 if partial else 0.4) or support - rival_fit >= 0.12 + 0.13 * support
+        # Between twins, a scan that fits neither as well as usual must not be decided by a few parked cars.
+        if believed and self.impostor_fit > 0.65 * usual and above < 0.75:
+            believed = all(self.beats(rival, self.sample.blocks) for rival in self._far_rivals)
         return "" if believed else LOOK_ALIKE
 
     def _support(self, excused: float) -> float:
         """Clutter and unmapped corners only fail to support a pose. Seeing through a mapped wall speaks against it."""
         return self.best.fit - 1.5 * max(0.0, self.conflict - excused)
 
-    def beats(self, rival: Candidate) -> bool:
-        """A sign test on the points that fit one pose and not the other."""
-        votes = self.weights * (self.best.on_map.view(np.int8) - rival.on_map.view(np.int8))
+    def beats(self, rival: Candidate, groups: np.ndarray | None = None) -> bool:
+        """A sign test on the points that fit one pose and not the other. Points of one group count as one witness."""
+        votes = self.sample.weights * (self.best.on_map.view(np.int8) - rival.on_map.view(np.int8))
+        votes = votes if groups is None else np.bincount(groups, votes)
         return bool(votes.sum() > 3 * math.sqrt(votes @ votes))
