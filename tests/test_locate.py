@@ -148,11 +148,12 @@ def test_a_tunnel_gives_no_pose_and_a_bare_one_names_its_axis(lamp_spacing):
         assert all(e.weak[0].kind == "translation" and abs(e.weak[0].axis[0]) > 0.99 for e in estimates)
 
 
-def test_identical_decks_give_no_pose_until_a_hint_names_the_deck():
+def test_identical_decks_are_never_confused_and_a_hint_names_the_deck():
     mapping = simulate("car_park", 5, floors=2, spacing=1.0)
     site = bitloc.build(mapping, mapping.trajectory, steps=400)
     pairs = pairs_of(simulate("car_park", 5, floors=2, day=1, reverse=True, spacing=5))
-    right, wrong = outcome(site, pairs)
+    later = [pair for day in (2, 3, 4) for pair in pairs_of(simulate("car_park", 5, floors=2, day=day, spacing=3))]
+    right, wrong = outcome(site, pairs + later)
     assert wrong == 0 and right < 0.5
     assert np.mean([outcome(site, [pair], near=(pair[1][:3, 3], 1.0))[0] for pair in pairs]) > 0.8
 

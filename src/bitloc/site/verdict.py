@@ -76,16 +76,23 @@ class Case:
         else:
             believed = above >= (0.8 if partial else 0.4) or support - rival_fit >= 0.12 + 0.13 * support
         # Between twins, a scan that fits neither as well as usual must not be decided by a few parked cars.
-        if believed and self.impostor_fit > 0.65 * usual and above < 0.75:
-            believed = all(self.beats(rival, self.sample.blocks) for rival in self._far_rivals)
+        if believed and max(self.impostor_fit, rival_fit) > 0.6 * usual and above < 0.8:
+            believed = all(map(self._wins_throughout, self._far_rivals))
         return "" if believed else LOOK_ALIKE
 
     def _support(self, excused: float) -> float:
         """Clutter and unmapped corners only fail to support a pose. Seeing through a mapped wall speaks against it."""
         return self.best.fit - 1.5 * max(0.0, self.conflict - excused)
 
-    def beats(self, rival: Candidate, groups: np.ndarray | None = None) -> bool:
-        """A sign test on the points that fit one pose and not the other. Points of one group count as one witness."""
-        votes = self.sample.weights * (self.best.on_map.view(np.int8) - rival.on_map.view(np.int8))
-        votes = votes if groups is None else np.bincount(groups, votes)
+    def beats(self, rival: Candidate) -> bool:
+        """A sign test on the points that fit one pose and not the other."""
+        votes = self._votes(rival)
         return bool(votes.sum() > 3 * math.sqrt(votes @ votes))
+
+    def _wins_throughout(self, rival: Candidate) -> bool:
+        """Whether the lead is spread over the scan. The measure is 1 for an even one, and √s for one in a share s."""
+        votes, sizes = (np.bincount(self.sample.blocks, values) for values in (self._votes(rival), self.sample.weights))
+        return bool(votes.sum() * math.sqrt(sizes @ sizes) > 0.58 * sizes.sum() * math.sqrt(votes @ votes))
+
+    def _votes(self, rival: Candidate) -> np.ndarray:
+        return self.sample.weights * (self.best.on_map.view(np.int8) - rival.on_map.view(np.int8))
