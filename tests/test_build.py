@@ -61,7 +61,7 @@ def test_the_survey_sees_that_a_sensor_is_narrow():
     assert survey(select_keyframes(drive, drive.trajectory)).sensor.azimuth_deg == pytest.approx(70, abs=5)
 
 
-@pytest.mark.parametrize(("kind", "length"), [("town", 60), ("corridor", 20)])
+@pytest.mark.parametrize(("kind", "length"), [("town", 60), ("town", 400), ("corridor", 20)])
 def test_scans_are_deskewed_once_and_never_twice(kind, length):
     bent, straight = simulate(kind, length=length), simulate(kind, length=length, skew=False)
     timed = Altered(straight, lambda s: Scan(s.points, times=Sweep(np.pi, -1, 0, 0.1).times(s.points)))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import bitloc
 from bitloc.cli.main import main
 
 
@@ -55,6 +56,11 @@ def test_the_demo_runs_twice_and_the_readme_example_runs_on_it(tmp_path, capsys,
     assert "(100.0%)" in printed.out and "Self-check" in printed.out and "Training: 300 of 300" in printed.err
     exec(re.search(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)[1])
     assert "tracking" in capsys.readouterr().out
+
+
+def test_the_default_demo_finds_every_scan(tmp_path):
+    site, evaluation = bitloc.run_demo(tmp_path)
+    assert site.check.grade == "good" and evaluation.right_share >= 0.99 and evaluation.position_m.median < 0.03
 
 
 def test_a_damaged_scan_costs_only_its_own_pose(town, tmp_path, capsys):

@@ -23,7 +23,7 @@ class _LogLines:
             self.started, self.printed = now, now - _LOG_EVERY_S + 2
         elif done == total:
             print(f"{stage}: {done} of {total} in {now - self.started:.1f} s", file=sys.stderr)
-        elif now - self.printed >= _LOG_EVERY_S:
+        elif now - self.printed >= _LOG_EVERY_S and done >= total / 50:  # sooner, the estimate is mostly warm-up
             self.printed = now
             left = (now - self.started) * (total - done) / done
             print(f"{stage}: {done} of {total}, about {left:.0f} s left", file=sys.stderr)

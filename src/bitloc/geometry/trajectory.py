@@ -54,9 +54,9 @@ class Trajectory:
 
 
 def deskew(points: np.ndarray, times: np.ndarray, velocity: np.ndarray) -> np.ndarray:
-    """Points measured `times` after a stamp, as a sensor at constant `velocity` would see them at the stamp."""
-    turn = times[:, None] * velocity[:3]
-    swept = np.cross(turn, points) + times[:, None] * velocity[3:]
+    """Points measured `times` after a stamp, as they were at the stamp. `velocity` is one for all, or one each."""
+    turn = times[:, None] * velocity[..., :3]
+    swept = np.cross(turn, points) + times[:, None] * velocity[..., 3:]
     return points + swept + np.cross(turn, swept) / 2
 
 

@@ -24,6 +24,7 @@ class Keyframe:
     pose: np.ndarray
     velocity: np.ndarray
     """Angular and linear, in the sensor's axes; zero when the scan needs no deskewing."""
+    acceleration: np.ndarray
     sweep: Sweep | None = None
 
     def raw(self) -> Scan:
@@ -34,7 +35,9 @@ class Keyframe:
         if not self.velocity.any():
             return Scan(scan.points)
         times = self.sweep.times(scan.points) if scan.times is None and self.sweep else scan.times
-        return Scan(scan.points if times is None else deskew(scan.points, times, self.velocity))
+        if times is None:
+            return Scan(scan.points)
+        return Scan(deskew(scan.points, times, self.velocity + times[:, None] / 2 * self.acceleration))
 
     def still(self) -> "Keyframe":
         return replace(self, velocity=np.zeros(6))
@@ -61,11 +64,12 @@ def select_keyframes(drive: Drive, trajectory: Trajectory) -> list[Keyframe]:
     if not known.all():
         warnings.warn(f"{(~known).sum()} of {len(drive)} scans have no pose and are left out.", BitlocWarning, 2)
     velocities = trajectory.velocities(stamps)
+    accelerations = (trajectory.velocities(stamps + 0.05) - trajectory.velocities(stamps - 0.05)) / 0.1
     keyframes: list[Keyframe] = []
     for index in np.flatnonzero(known).tolist():
         distance, angle = pose_difference(keyframes[-1].pose, poses[index]) if keyframes else (np.inf, np.inf)
         if distance >= _STEP_M or angle >= _STEP_DEG:
-            keyframes.append(Keyframe(drive, index, poses[index], velocities[index]))
+            keyframes.append(Keyframe(drive, index, poses[index], velocities[index], accelerations[index]))
     return keyframes
 
 

@@ -3,6 +3,7 @@
 The test is the same for each theory of when points were measured: it is true if it makes nearby scans overlay better.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -18,28 +19,37 @@ from bitloc.registration.icp import match
 from bitloc.registration.surface_map import Layer
 
 _VOXEL_M, _REACH_M = 0.25, 40.0
-_CLEAR_GAIN = 0.97  # a guessed sweep must take the blur below this share
+_SURFEL_COST_M = 0.015  # scans that miss each other altogether each form surfaces of their own, and must not score well
+_CLEAR_GAIN = 0.975  # a guessed sweep must take the blur below this share
 
 Group = list[tuple[Keyframe, Scan]]
 
 
 def settle_skew(keyframes: list[Keyframe]) -> list[Keyframe]:
     """The keyframes of one drive: still if they need no deskewing, else with the sweep that can stand in for times."""
-    starts = list(range(0, len(keyframes), max(16, len(keyframes) // 2 + 1)))
-    starts += [max(0, int(np.argmax([np.linalg.norm(k.velocity[:3]) for k in keyframes])) - 12)]  # the sharpest turn
-    groups = [[(k, _thinned(k.raw())) for k in keyframes[start : start + 24 : 3]] for start in starts]
-    scans = [scan for group in groups for _, scan in group if len(scan)]
-    if not scans:
-        return keyframes
-    as_given = _blur([[(k.still(), scan) for k, scan in group] for group in groups])
-    if any(scan.times is not None for scan in scans):
-        sweep, bent = Sweep.of(max(scans, key=len)), _blur(groups) < as_given
-    elif any(map(_is_all_round, scans)):
+    scan = max((keyframe.raw() for keyframe in keyframes[:: len(keyframes) // 5 + 1]), key=len)
+    if scan.times is not None:
+        groups = _groups(keyframes, range(0, len(keyframes), max(8, len(keyframes) // 11)))
+        sweep, bent = Sweep.of(scan), np.median([_blur([group]) - _blur(_still([group])) for group in groups]) < 0
+    elif _is_all_round(scan):
+        # Turns tell sweeps apart, where a straight road at one speed does not.
+        turning = [
+            sum(np.linalg.norm(k.velocity[:3]) for k in keyframes[n : n + 24]) for n in range(0, len(keyframes), 12)
+        ]
+        groups = _groups(keyframes, [len(keyframes) // 8, *(12 * np.argsort(turning)[-3:]).tolist()])
         sweep, blur = _guess_sweep(groups)
-        bent = blur < _CLEAR_GAIN * as_given
+        bent = blur < _CLEAR_GAIN * _blur(_still(groups))
     else:
         sweep, bent = None, False
     return [replace(k, sweep=sweep) if bent else k.still() for k in keyframes]
+
+
+def _groups(keyframes: list[Keyframe], starts: Iterable[int]) -> list[Group]:
+    return [[(k, _thinned(k.raw())) for k in keyframes[start : start + 24 : 3]] for start in starts]
+
+
+def _still(groups: list[Group]) -> list[Group]:
+    return [[(k.still(), scan) for k, scan in group] for group in groups]
 
 
 def _guess_sweep(groups: list[Group]) -> tuple[Sweep, float]:
@@ -88,5 +98,5 @@ def _blur(groups: list[Group]) -> float:
             layer = Layer.from_cells(*fit_surfels(points, np.ones(len(points)), _VOXEL_M)[:2], _VOXEL_M)
             matches = np.empty((9, len(points)), np.float32)
             match(layer.grid, points, np.zeros(len(points)), np.eye(4), np.zeros(6), matches)
-            total += float(np.minimum(abs(matches[6]), _VOXEL_M).sum())
+            total += float(np.minimum(abs(matches[6]), _VOXEL_M).sum()) + _SURFEL_COST_M * len(layer.surfels)
     return total
