@@ -36,7 +36,7 @@ def settle_skew(keyframes: list[Keyframe]) -> list[Keyframe]:
         turning = [
             sum(np.linalg.norm(k.velocity[:3]) for k in keyframes[n : n + 24]) for n in range(0, len(keyframes), 12)
         ]
-        groups = _groups(keyframes, [len(keyframes) // 8, *(12 * np.argsort(turning)[-3:]).tolist()])
+        groups = _groups(keyframes, [len(keyframes) // 8, *(12 * np.array(turning).argsort()[-3:]).tolist()])
         sweep, blur = _guess_sweep(groups)
         bent = blur < _CLEAR_GAIN * _blur(_still(groups))
     else:
