@@ -22,8 +22,8 @@ def kernel(function: F) -> F:
 
 
 def inline(function: F) -> F:
-    """A helper for inner loops. LLVM inlines it, which lets Numba drop the reference counting of its arrays."""
-    return numba.njit(forceinline=True, **_OPTIONS)(function)
+    """A helper for inner loops. It makes and keeps no arrays, so is spared their atomic reference counts."""
+    return numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function)
 
 
 @intrinsic

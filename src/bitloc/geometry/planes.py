@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from bitloc.geometry.small import Matrix, Vector, eigen
 from bitloc.jit import inline, kernel
 
 _TRIALS = 96
@@ -25,34 +26,22 @@ def add_moments(sums: np.ndarray, x: float, y: float, z: float, weight: float) -
     sums[9] += weight * z * z
 
 
+@inline
+def scatter(sums: np.ndarray) -> tuple[Vector, Matrix]:
+    """The mean and covariance of the points behind ten sums."""
+    share = 1 / sums[0]
+    x, y, z = sums[1] * share, sums[2] * share, sums[3] * share
+    xy, xz, yz = sums[5] * share - x * y, sums[6] * share - x * z, sums[8] * share - y * z
+    xx, yy, zz = sums[4] * share - x * x, sums[7] * share - y * y, sums[9] * share - z * z
+    return (x, y, z), ((xx, xy, xz), (xy, yy, yz), (xz, yz, zz))
+
+
 @kernel
 def fit_plane(sums: np.ndarray) -> tuple[float, float, float, float, float]:
     """The unit normal, then the points' deviation along it (thickness) and along their second axis (width)."""
-    mx, my, mz = sums[1] / sums[0], sums[2] / sums[0], sums[3] / sums[0]
-    xx, xy, xz = sums[4] / sums[0] - mx * mx, sums[5] / sums[0] - mx * my, sums[6] / sums[0] - mx * mz
-    yy, yz, zz = sums[7] / sums[0] - my * my, sums[8] / sums[0] - my * mz, sums[9] / sums[0] - mz * mz
-    # The eigenvalues of a symmetric 3×3 matrix, by the trigonometric solution of its cubic.
-    mean = (xx + yy + zz) / 3
-    a, b, c = xx - mean, yy - mean, zz - mean
-    spread = math.sqrt((a * a + b * b + c * c + 2 * (xy * xy + xz * xz + yz * yz)) / 6)
-    if not spread > 1e-12:
-        return 0.0, 0.0, 1.0, math.sqrt(max(mean, 0.0)), math.sqrt(max(mean, 0.0))
-    determinant = a * (b * c - yz * yz) - xy * (xy * c - yz * xz) + xz * (xy * yz - b * xz)
-    angle = math.acos(min(1.0, max(-1.0, determinant / (2 * spread**3)))) / 3
-    least = mean + 2 * spread * math.cos(angle + 2 * math.pi / 3)
-    middle = 2 * mean - least - 2 * spread * math.cos(angle)
-    # Every row of the adjugate of (C - least·I) lies along the normal; the longest is the most exact.
-    a, b, c = xx - least, yy - least, zz - least
-    nx, ny, nz, longest = 0.0, 0.0, 1.0, 0.0
-    for x, y, z in (
-        (b * c - yz * yz, xz * yz - xy * c, xy * yz - xz * b),
-        (xz * yz - xy * c, a * c - xz * xz, xy * xz - a * yz),
-        (xy * yz - xz * b, xy * xz - a * yz, a * b - xy * xy),
-    ):
-        length = math.sqrt(x * x + y * y + z * z)
-        if length > longest:
-            nx, ny, nz, longest = x / length, y / length, z / length, length
-    return nx, ny, nz, math.sqrt(max(least, 0.0)), math.sqrt(max(middle, 0.0))
+    values, axes = eigen(scatter(sums)[1])
+    x, y, z = axes[0] if values[2] > 1e-12 else (0.0, 0.0, 1.0)
+    return x, y, z, math.sqrt(max(values[0], 0.0)), math.sqrt(max(values[1], 0.0))
 
 
 @kernel

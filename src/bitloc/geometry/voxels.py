@@ -33,10 +33,15 @@ def table_size(count: int) -> int:
 
 
 @inline
+def scrambled(key: int) -> int:
+    return ((key ^ (key >> 29)) * 0x2545F4914F6CDD1D) >> 32
+
+
+@inline
 def find_slot(table: np.ndarray, key: int) -> int:
     """Where `key` is in an open-addressed table, or the free slot (holding 0) where it belongs."""
     mask = len(table) - 1
-    slot = (((key ^ (key >> 29)) * 0x2545F4914F6CDD1D) >> 32) & mask
+    slot = scrambled(key) & mask
     while table[slot] != key and table[slot] != 0:
         slot = (slot + 1) & mask
     return slot
@@ -51,6 +56,14 @@ def _scattering_stride(count: int) -> int:
     return stride
 
 
+@inline
+def spread_index(step: int, looked: int, count: int) -> int:
+    """The `step`th of `looked` indices spread over `count`. A fixed stride would pick the same few beams of a scan."""
+    if looked == count:
+        return step
+    return min(int((step + (step * 40503 & 0xFFFF) / 65536) * (count / looked)), count - 1)
+
+
 @kernel
 def thin(points: np.ndarray, voxel: float, min_range: float, max_range: float, look_at: int) -> np.ndarray:
     """Indices of one point a voxel, among at most `look_at` points spread over the cloud.
@@ -62,10 +75,8 @@ def thin(points: np.ndarray, voxel: float, min_range: float, max_range: float, l
     table = np.zeros(table_size(looked), np.int64)
     found = np.empty(looked, np.int64)
     kept = 0
-    share = count / max(looked, 1)
     for step in range(looked):
-        # The jitter keeps a fixed stride from picking the same few beams of an organized cloud.
-        i = min(int((step + (step * 0.6180339887) % 1.0) * share), count - 1) if looked < count else step
+        i = spread_index(step, looked, count)
         x, y, z = points[i, 0], points[i, 1], points[i, 2]
         if min_range**2 <= x * x + y * y + z * z <= max_range**2:
             key = voxel_key(x, y, z, 1.0 / voxel)

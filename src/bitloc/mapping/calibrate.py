@@ -8,29 +8,27 @@ from bitloc.geometry.poses import pose_difference
 from bitloc.jit import thread_map
 from bitloc.mapping.surfaces import PosedView
 from bitloc.progress import Progress, tracked
+from bitloc.registration.equations import DISTANCE, RESIDUAL, TILT
+from bitloc.registration.icp import FLAT_TILT
 from bitloc.registration.surface_map import SurfaceMap
-from bitloc.registration.surfels import FLAT
 from bitloc.site.calibration import Calibration
 from bitloc.site.candidates import DISTINCT_DEG, DISTINCT_M, Matcher
 from bitloc.site.finder import THOROUGH, Finder
 from bitloc.site.sample import Sample
 from bitloc.site.sensor import SensorProfile
 
+_FIRST_TOLERANCE_M = 0.08
+
 
 def measure_fit(surfaces: SurfaceMap, sensor: SensorProfile, held_out: list[PosedView]) -> Calibration:
     """The tolerance and the usual fit, from views that are not in the map; no look-alikes yet."""
     held_out = held_out[:: max(1, len(held_out) // 100)]
-    samples = [Sample(posed.view, sensor.scale) for posed in held_out]
-    aligned = [
-        Matcher(surfaces, 0.08, s).register(posed.T_local_level[None], 1)[0]
-        for s, posed in zip(samples, held_out, strict=True)
-    ]
-    matches = np.hstack(
-        [Matcher(surfaces, 0.08, s).matches(c.pose, c.motion) for s, c in zip(samples, aligned, strict=True)]
-    )
-    residuals = abs(matches[6, (matches[8] <= FLAT) & (matches[7] < surfaces.fine.voxel)])
-    tolerance = float(np.clip(3.5 * np.median(residuals), 0.06, 0.2)) if len(residuals) else 0.08
-    matchers = [Matcher(surfaces, tolerance, sample) for sample in samples]
+    matchers = [Matcher(surfaces, _FIRST_TOLERANCE_M, Sample(posed.view, sensor.scale)) for posed in held_out]
+    aligned = [m.register(posed.T_local_level[None], 1)[0] for m, posed in zip(matchers, held_out, strict=True)]
+    matches = np.hstack([m.matches(c.pose, c.motion) for m, c in zip(matchers, aligned, strict=True)])
+    residuals = abs(matches[RESIDUAL, (matches[TILT] < FLAT_TILT) & (matches[DISTANCE] < surfaces.fine.voxel)])
+    tolerance = float(np.clip(3.5 * np.median(residuals), 0.06, 0.2)) if len(residuals) else _FIRST_TOLERANCE_M
+    matchers = [replace(matcher, tolerance=tolerance) for matcher in matchers]
     scored = [matcher.score(c.pose, c.motion) for matcher, c in zip(matchers, aligned, strict=True)]
     fit = float(np.median([candidate.fit for candidate in scored]))
     conflict = float(np.percentile([m.conflict(c) for m, c in zip(matchers, scored, strict=True)], 70))

@@ -14,6 +14,7 @@ from bitloc.geometry.sweep import Sweep
 from bitloc.geometry.voxels import thin
 from bitloc.jit import thread_map
 from bitloc.mapping.keyframes import Keyframe
+from bitloc.registration.equations import RESIDUAL
 from bitloc.registration.fitting import fit_surfels
 from bitloc.registration.icp import match
 from bitloc.registration.surface_map import Layer
@@ -96,7 +97,6 @@ def _blur(groups: list[Group]) -> float:
         if len(points):
             points -= np.floor(points.min(axis=0)) - 1
             layer = Layer.from_cells(*fit_surfels(points, np.ones(len(points)), _VOXEL_M)[:2], _VOXEL_M)
-            matches = np.empty((9, len(points)), np.float32)
-            match(layer.grid, points, np.zeros(len(points)), np.eye(4), np.zeros(6), matches)
-            total += float(np.minimum(abs(matches[6]), _VOXEL_M).sum()) + _SURFEL_COST_M * len(layer.surfels)
+            matches = match(layer.grid, points, np.zeros(len(points)), np.eye(4), np.zeros(0))
+            total += float(np.minimum(abs(matches[RESIDUAL]), _VOXEL_M).sum()) + _SURFEL_COST_M * len(layer.surfels)
     return total

@@ -36,6 +36,11 @@ def make_field(points: np.ndarray, surfels: np.ndarray, step: float) -> Field:
     peaks = np.where(
         upright, np.where(surfels[:, THICKNESS] <= FLAT, 1.0, 0.8), np.where(surfels[:, THICKNESS] <= FLAT, 0.3, 0.6)
     )
+    return paint_field(points, peaks, step)
+
+
+def paint_field(points: np.ndarray, peaks: np.ndarray, step: float) -> Field:
+    """For points with x, y, z >= 0, each worth from 0 to 1."""
     cells = points / (step, step, step * _LAYER_STEPS)
     high = cells.max(axis=0).astype(int) + 2
     directory = np.zeros((high[2] + 1, high[1] // _TILE + 1, high[0] // _TILE + 1), np.int32)

@@ -16,7 +16,8 @@ from bitloc.io.trajectories import write_trajectory
 from bitloc.jit import thread_map
 from bitloc.progress import Progress, silent, tracked
 from bitloc.simulation import raycast
-from bitloc.simulation.scenes import SCENES, Scene
+from bitloc.simulation.scene import Scene
+from bitloc.simulation.scenes import SCENES
 from bitloc.simulation.sensors import Sensor
 from bitloc.simulation.world import solid
 

@@ -1,29 +1,17 @@
 """The kinds of site. A seed fixes what is built; the day decides what is parked, moved, grown or rebuilt."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
 
 from bitloc.geometry.poses import yaw_rotation
 from bitloc.simulation import props
-from bitloc.simulation.raycast import CYLINDER
+from bitloc.simulation.bare import apron, gallery, hall, pipe, tunnel
 from bitloc.simulation.routes import Route
-from bitloc.simulation.sensors import NarrowSensor, Sensor, SpinningSensor
+from bitloc.simulation.scene import CAR, PERSON, Rng, Scene
+from bitloc.simulation.sensors import NarrowSensor, SpinningSensor
 from bitloc.simulation.world import World
-
-Rng = np.random.Generator
-CAR, PERSON = (4.4, 1.8, 1.5), (0.4, 0.5, 1.75)
-
-
-@dataclass(frozen=True, eq=False)
-class Scene:
-    world: World
-    route: Route
-    sensor: Sensor = field(default_factory=SpinningSensor)
-    traffic: tuple[tuple[tuple[float, float, float], float, float, float], ...] = ()
-    """Streams of movers along the route: their size, offset to the right, speed and mean spacing."""
 
 
 def town(fixed: Rng, daily: Rng, length: float = 1000.0) -> Scene:
@@ -66,18 +54,6 @@ def _street_side(
     for along in np.arange(start + 3, end - 3, 6):
         if daily.random() < 0.35:
             props.car(world, daily, at(along + daily.normal(0, 0.4), 4.8), yaw + daily.normal(0, 0.03))
-
-
-def tunnel(fixed: Rng, daily: Rng, length: float = 200.0, lamp_spacing: float | None = None) -> Scene:
-    """A straight round bore whose ends are out of range: bare, or with evenly spaced lamps."""
-    world = World((length + 240, 20), fixed)
-    along_x = np.array([[0.0, 0, 1], [0, 1, 0], [-1, 0, 0]])
-    radius = fixed.uniform(4.6, 5.4)
-    world.add(CYLINDER, (length / 2 + 120, 10, 1.5), (radius, radius, length / 2 + 120), along_x, 0.35)
-    for x in np.arange(0, length + 240, lamp_spacing) if lamp_spacing else ():
-        world.box((x, 10 + radius - 0.7, 3), (0.6, 0.9, 0.5), reflectivity=0.9)
-    route = Route(np.array([(120, 10, 0), (120 + length, 10, 0)]), speed=8.0, sensor_height=1.8, lane=1.6)
-    return Scene(world, route, traffic=((CAR, -1.6, -8.0, 150.0),))
 
 
 def car_park(fixed: Rng, daily: Rng, floors: int = 3) -> Scene:
@@ -187,5 +163,6 @@ def _cut(waypoints: list | np.ndarray, length: float) -> np.ndarray:
 
 
 SCENES: dict[str, Callable[..., Scene]] = {
-    scene.__name__: scene for scene in (town, tunnel, car_park, terrain, courtyard, orchard, corridor)
+    scene.__name__: scene
+    for scene in (town, car_park, terrain, courtyard, orchard, corridor, tunnel, pipe, gallery, hall, apron)
 }

@@ -6,10 +6,12 @@ import numpy as np
 
 from bitloc.jit import kernel
 from bitloc.registration.correlation import HEADINGS, search
-from bitloc.registration.icp import align, match, normal_equations
+from bitloc.registration.equations import DISTANCE, LEVER, NORMAL, RESIDUAL, TILT
+from bitloc.registration.icp import FLAT_TILT, SurfelProblem, align, match
 from bitloc.registration.rays import render
+from bitloc.registration.refine import Alignment, refine
+from bitloc.registration.steps import apart, best_distinct
 from bitloc.registration.surface_map import SurfaceMap
-from bitloc.registration.surfels import FLAT
 from bitloc.site.sample import Sample
 
 DISTINCT_M, DISTINCT_DEG = 1.0, 8.0
@@ -26,6 +28,7 @@ class Candidate:
     pose: np.ndarray
     """T_local_level at mid-sweep."""
     motion: np.ndarray
+    """During the sweep; empty for a scan without times."""
     on_map: np.ndarray
     """For each scored point, whether it lies on a mapped surface."""
     fit: float
@@ -51,7 +54,7 @@ class Matcher:
 
     def seeds(self, hypotheses: np.ndarray, all_round: int, keep: int) -> np.ndarray:
         """The best poses around the hypotheses: at any heading for the first `all_round`, else near their own."""
-        field, points = self.surfaces.field, self.sample.structure[:128]
+        field, points = self.surfaces.field, self.sample.structure
         wide, near = (
             search(field, points, hypotheses[:all_round], HEADINGS // 2, 3),
             search(field, points, hypotheses[all_round:], 5, 2),
@@ -62,8 +65,8 @@ class Matcher:
     def approach(self, seeds: np.ndarray, keep: int) -> np.ndarray:
         """Pull seeds onto the coarse map, and keep the best."""
         grid, sample, poses = self.surfaces.coarse.grid, self.sample, seeds.copy()
-        widths, still = _COARSE_WIDTHS * grid.voxel, np.zeros((len(poses), 6))
-        fits = align(grid, sample.points[:160], sample.phases, poses, still, False, widths, 0.08 * grid.voxel)
+        widths, still = _COARSE_WIDTHS * grid.voxel, np.zeros((len(poses), 0))
+        fits = align(grid, sample.points[:160], sample.phases, poses, still, widths, 0.08 * grid.voxel)
         return poses[best_distinct(poses, fits, 0.4 * grid.voxel, 2.0, keep, 0.6)]
 
     def register(
@@ -71,33 +74,35 @@ class Matcher:
     ) -> list[Candidate]:
         """Align poses to the fine map and score the best. Those that could matter get the final polish."""
         grid, sample, poses = self.surfaces.fine.grid, self.sample, poses.copy()
-        motions = np.zeros((len(poses), 6)) + (0 if motion is None else motion)
-        fits = align(
-            grid, sample.points[:320], sample.phases, poses, motions, sample.moving, _FINE_WIDTHS * self.tolerance, 0.02
-        )
+        motions = np.zeros((len(poses), 6 * sample.moving)) + (0 if motion is None else motion)
+        fits = align(grid, sample.points[:320], sample.phases, poses, motions, _FINE_WIDTHS * self.tolerance, 0.02)
         candidates = []
         for n in best_distinct(poses, fits, DISTINCT_M / 2, DISTINCT_DEG / 2, keep, 0.0):
             pose, moved = poses[n : n + 1], motions[n : n + 1]
-            if fits[n] >= 0.75 * fits.max() and (
-                not fit_to_match or self.score(pose[0], moved[0]).fit > 0.7 * fit_to_match
-            ):
-                widths = _FINAL_WIDTHS * self.tolerance
-                align(grid, sample.points[:FINAL_POINTS], sample.phases, pose, moved, sample.moving, widths, 0.004)
+            promising = fits[n] >= 0.75 * fits.max()
+            rough = None if promising and not fit_to_match else self.score(pose[0], moved[0])
+            if rough and not (promising and rough.fit > 0.7 * fit_to_match):
+                candidates.append(rough)
+                continue
+            align(grid, sample.points[:FINAL_POINTS], sample.phases, pose, moved, _FINAL_WIDTHS * self.tolerance, 0.004)
             candidates.append(self.score(pose[0], moved[0]))
         return candidates
 
     def persist(self, pose: np.ndarray) -> list[Candidate]:
         """Register one pose at length, for a sweep bent by a sharp turn or a pose that slides in slowly."""
-        grid, sample, poses, motions = self.surfaces.coarse.grid, self.sample, pose[None].copy(), np.zeros((1, 6))
-        widths = np.repeat(_COARSE_WIDTHS, 3) * grid.voxel
-        align(grid, sample.points[:480], sample.phases, poses, motions, sample.moving, widths, 0.01 * grid.voxel)
+        grid, sample, poses = self.surfaces.coarse.grid, self.sample, pose[None].copy()
+        widths, motions = np.repeat(_COARSE_WIDTHS, 3) * grid.voxel, np.zeros((1, 6 * sample.moving))
+        align(grid, sample.points[:480], sample.phases, poses, motions, widths, 0.01 * grid.voxel)
         return self.register(poses, 1, motions[0])
 
+    def refine(self, candidate: Candidate) -> Alignment:
+        """The final pose, with its diagnosis."""
+        problem = SurfelProblem(self.surfaces.fine.grid, self.sample.points, self.sample.phases)
+        return refine(problem, candidate.pose, candidate.pose, [self.tolerance], [FINAL_POINTS], candidate.motion)
+
     def matches(self, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
-        """The scored points' matches, as `icp.match` lays them out."""
-        matches = np.empty((9, len(self.sample.scored)), np.float32)
-        match(self.surfaces.fine.grid, self.sample.scored, self.sample.scored_phases, pose, motion, matches)
-        return matches
+        """Of the scored points."""
+        return match(self.surfaces.fine.grid, self.sample.scored, self.sample.scored_phases, pose, motion)
 
     def score(self, pose: np.ndarray, motion: np.ndarray) -> Candidate:
         sample, voxel = self.sample, self.surfaces.fine.voxel
@@ -111,30 +116,13 @@ class Matcher:
         """The share of the scan's rays that would have had to pass through something solid in the map."""
         grid, count = self.surfaces.fine.grid, min(_CONFLICT_RAYS, len(candidate.on_map))
         misfits = np.flatnonzero(~candidate.on_map[:count])
-        matches = np.empty((9, len(misfits)), np.float32)
-        match(
-            grid,
-            self.sample.scored[misfits],
-            self.sample.scored_phases[misfits],
-            candidate.pose,
-            candidate.motion,
-            matches,
-        )
-        levers = np.ascontiguousarray(matches[:3].T, np.float64)
+        points, phases = self.sample.scored[misfits], self.sample.scored_phases[misfits]
+        matches = match(grid, points, phases, candidate.pose, candidate.motion)
+        levers = np.ascontiguousarray(matches[LEVER : LEVER + 3].T, np.float64)
         ranges = np.sqrt(np.einsum("ij,ij->i", levers, levers))
         ends = ranges - 2 * grid.voxel - 0.4
         stopped = render(grid, candidate.pose[:3, 3].copy(), levers / ranges[:, None], np.full(len(ends), 0.02), ends)
         return np.count_nonzero(stopped < ends) / max(count, 1)
-
-    def information(self, candidate: Candidate) -> tuple[np.ndarray, float]:
-        """The Gauss-Newton matrix of pose and motion at a candidate, and the variance of its residuals."""
-        sample, count = self.sample, min(FINAL_POINTS, len(self.sample.points))
-        matches, rows = np.empty((9, count), np.float32), np.empty((13, count), np.float32)
-        size = 12 if sample.moving else 6
-        system = np.empty((size, size + 1))
-        match(self.surfaces.fine.grid, sample.points, sample.phases, candidate.pose, candidate.motion, matches)
-        normal_equations(matches, sample.phases, self.tolerance, rows, system)
-        return system[:, :size], float(rows[size] @ rows[size]) / max(np.trace(system[:3, :3]), 1e-6)
 
 
 @kernel
@@ -143,39 +131,9 @@ def _tally(
 ) -> tuple[np.ndarray, float, int]:
     on_map, hits, total, counted = np.empty(len(upright), np.bool_), 0.0, 1e-9, 0
     for p in range(len(upright)):
-        flat = matches[8, p] <= FLAT
+        flat = matches[TILT, p] < FLAT_TILT
         # A plane fitted through foliage says little, so there a point must also be near the surfel itself.
-        on_map[p] = abs(matches[6, p]) < tolerance and matches[7, p] < voxel * (1.3 if flat else 0.7)
-        if upright[p] or not (on_map[p] and abs(matches[5, p]) > 0.85):
+        on_map[p] = abs(matches[RESIDUAL, p]) < tolerance and matches[DISTANCE, p] < voxel * (1.3 if flat else 0.7)
+        if upright[p] or not (on_map[p] and abs(matches[NORMAL + 2, p]) > 0.85):
             hits, total, counted = hits + on_map[p] * weights[p], total + weights[p], counted + 1
     return on_map, hits / total, counted
-
-
-@kernel
-def apart(a: np.ndarray, b: np.ndarray, metres: float, degrees: float) -> bool:
-    distance = chord = 0.0
-    for i in range(3):
-        distance += (a[i, 3] - b[i, 3]) ** 2
-        for j in range(3):
-            chord += (a[i, j] - b[i, j]) ** 2
-    return distance > metres**2 or chord > 8 * np.sin(np.radians(degrees) / 2) ** 2
-
-
-@kernel
-def best_distinct(
-    poses: np.ndarray, scores: np.ndarray, metres: float, degrees: float, keep: int, least: float
-) -> np.ndarray:
-    """Indices of up to `keep` poses, best first, that are apart and score at least `least` times the best."""
-    chosen, left, count = np.empty(keep, np.int64), scores.copy(), 0
-    while count < keep and len(left):
-        best = 0
-        for n in range(len(left)):
-            best = n if left[n] > left[best] else best
-        if left[best] < 0 or (count > 1 and left[best] < least * scores[chosen[0]]):
-            break
-        chosen[count], left[best] = best, -1.0
-        count += 1
-        for n in range(len(left)):
-            if left[n] >= 0 and not apart(poses[n], poses[best], metres, degrees):
-                left[n] = -1.0
-    return chosen[:count]

@@ -2,17 +2,16 @@
 
 import numpy as np
 
-from bitloc.registration.icp import MOTION_PRIOR, moved
+from bitloc.registration.diagnosis import WeakDirection
+from bitloc.registration.steps import moved
 from bitloc.site import verdict
 from bitloc.site.calibration import Calibration
 from bitloc.site.candidates import DISTINCT_DEG, DISTINCT_M, Candidate, Matcher, by_fit
-from bitloc.site.estimate import Estimate, State, WeakDirection
+from bitloc.site.estimate import Estimate, State
 from bitloc.site.region import Region
 from bitloc.site.sensor import SensorProfile
 
 _LOOSEST_M = 0.7  # of the position's deviation: three times this would be a wrong pose
-_COVARIANCE_FLOOR = np.diag([0.01**2] * 3 + [np.radians(0.1) ** 2] * 3)
-_COVARIANCE_INFLATION = 25  # residuals of neighbouring points are far from independent
 
 
 def challenge(
@@ -32,8 +31,8 @@ def challenge(
         return Estimate(State.SEARCHING, reason=verdict.NO_MATCH)
     for _ in range(3 if thorough else 1):
         best = by_fit(found)[0]
-        information, variance = matcher.information(best)
-        slides, direction = _slides(best.pose, information[:6, :6], sensor.scale)
+        alignment = matcher.refine(best)
+        slides, direction = _slides(best.pose, alignment.information[:6, :6], sensor.scale)
         slid = region.keep(matcher.register(slides, 2, best.motion, best.fit))
         found += slid
         neighbours = calibration.nearest(best.pose, sensor.all_round)
@@ -55,11 +54,16 @@ def challenge(
         usual_footprint=calibration.footprints[neighbours].min(),
     )
     reason = case.objection(calibration, thorough)
-    pose, covariance = _at_stamp(best, information, variance, matcher.sample.stamp_phase)
-    if not reason and np.trace(covariance[:3, :3]) <= _LOOSEST_M**2:
+    phase, weak = matcher.sample.stamp_phase or 0.0, alignment.diagnosis.weak(best.pose[:3, 3])
+    covariance = alignment.covariance(phase=phase)
+    if not reason and not weak and np.trace(covariance[:3, :3]) <= _LOOSEST_M**2:
+        pose = moved(alignment.pose, phase * alignment.motion) if matcher.sample.moving else alignment.pose
         return Estimate(State.TRACKING, pose, covariance, fit=best.fit, rival_fit=case.rival_fit)
+    # A map's surfels pass no gates, so their errors can outweigh noise. A pose that slides freely is weak all the same.
     kept = max((c.fit / max(best.fit, 1e-9) for c in slid if c in rivals), default=0.0)
-    weak = (WeakDirection(*direction, min(1.0, kept)),) if reason == verdict.AMBIGUOUS and kept > 0.9 else ()
+    if not weak and reason == verdict.AMBIGUOUS and kept > 0.9:
+        weak = (WeakDirection(*direction, min(1.0, kept)),)
+    weak = weak if reason in ("", verdict.AMBIGUOUS) else ()
     reason = verdict.UNCONSTRAINED if weak or not reason else reason
     return Estimate(State.SEARCHING, weak=weak, fit=best.fit, rival_fit=case.rival_fit, reason=reason)
 
@@ -72,16 +76,3 @@ def _slides(pose: np.ndarray, information: np.ndarray, lever: float) -> tuple[np
     direction = ("translation", step[:3] / shift) if shift > turn * lever else ("rotation", step[3:] / turn)
     step *= 1.5 / max(shift / DISTINCT_M, turn / np.radians(DISTINCT_DEG))
     return np.array([moved(pose, step), moved(pose, -step)]), direction
-
-
-def _at_stamp(
-    best: Candidate, information: np.ndarray, variance: float, phase: float | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The pose and its covariance at the scan's stamp."""
-    to_stamp, prior = np.eye(6), np.full(6, 1e-3)
-    if phase is not None:
-        to_stamp, prior = np.hstack([to_stamp, phase * to_stamp]), np.append(prior, np.repeat(MOTION_PRIOR, 3))
-    covariance = to_stamp @ np.linalg.solve(information + np.diag(prior), to_stamp.T)
-    return moved(
-        best.pose, (phase or 0.0) * best.motion
-    ), _COVARIANCE_INFLATION * variance * covariance + _COVARIANCE_FLOOR

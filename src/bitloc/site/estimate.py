@@ -5,6 +5,8 @@ from enum import Enum
 
 import numpy as np
 
+from bitloc.registration.diagnosis import WeakDirection
+
 
 class State(str, Enum):
     SEARCHING = "searching"
@@ -14,16 +16,6 @@ class State(str, Enum):
 
     def __str__(self) -> str:
         return self.value
-
-
-@dataclass(frozen=True, eq=False)
-class WeakDirection:
-    kind: str
-    """"translation" or "rotation"."""
-    axis: np.ndarray
-    """A unit vector in the map's frame."""
-    strength: float
-    """From 0 (seen) to 1 (unseen)."""
 
 
 @dataclass(frozen=True, eq=False)

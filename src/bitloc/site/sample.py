@@ -9,7 +9,7 @@ from bitloc.jit import kernel
 from bitloc.site.sensor import View, ground_band
 
 UPRIGHT, OTHER, GROUND = 0, 1, 2
-_SCORED = 1400
+_STRUCTURE, _SCORED = 128, 1400
 
 
 class Sample:
@@ -22,7 +22,7 @@ class Sample:
         kinds = _classify(view.points, view.height, scale / 24, 1.5 * ground_band(scale))
         order = np.argsort(kinds, kind="stable")
         upright, other, _ = np.bincount(kinds, minlength=3)
-        self.structure = view.points.take(order[: min(upright + other, 256)], axis=0)
+        self.structure = view.points.take(order[: min(upright + other, _STRUCTURE)], axis=0)
 
         phases, self.stamp_phase = _phases(view.times, len(kinds))
         self.moving = self.stamp_phase is not None

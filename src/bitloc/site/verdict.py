@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bitloc.registration.steps import apart
 from bitloc.site.calibration import Calibration
-from bitloc.site.candidates import Candidate, apart
+from bitloc.site.candidates import Candidate
 from bitloc.site.sample import Sample
 
 MIN_POINTS = 60

@@ -1,0 +1,83 @@
+"""A cloud made ready for registration, and the problem of laying one such on another."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from bitloc.geometry.poses import make_pose
+from bitloc.geometry.voxels import thin
+from bitloc.registration.pair.cells import centroids, make_cells
+from bitloc.registration.pair.patches import match_patches, new_cache, new_memory, range_noise
+from bitloc.registration.pair.sight import Sight, look
+
+SAMPLE_POINTS = 3000
+_RAYS, _RETURNS, _OUTLINE_REACH_M = 140_000, 30_000, 60.0
+_VOXEL_M, _CRAMPED_VOXEL_M, _CRAMPED_M = 0.2, 0.1, 1.5
+
+
+class Cloud:
+    """Works in a local frame: the cloud's own if its origin can be a sensor's, else one moved to its middle."""
+
+    def __init__(self, points: np.ndarray, look_at: int):
+        self.raw = points
+        self.centre, self.extent = _whereabouts(points)
+        voxel = _VOXEL_M if self.extent > _CRAMPED_M else _CRAMPED_VOXEL_M
+        self.cells = make_cells(points, tuple(self.centre.tolist()), voxel, look_at)
+
+    @cached_property
+    def T_cloud_local(self) -> np.ndarray:
+        return make_pose(np.eye(3), self.centre)
+
+    @cached_property
+    def noise(self) -> float:
+        return range_noise(self.cells)
+
+    @cached_property
+    def cache(self) -> tuple[np.ndarray, np.ndarray]:
+        return new_cache()
+
+    @cached_property
+    def sight(self) -> Sight:
+        """From the local origin."""
+        return Sight(*look(self.raw, tuple(self.centre.tolist()), _RAYS), self.noise)
+
+    @cached_property
+    def returns(self) -> np.ndarray:
+        """Measured points, evenly thinned. A centroid in a corner lies in the air, and these never do."""
+        points = self.raw[thin(self.raw, 1e-3, 1e-9, 1e12, _RAYS)] - self.centre if self.centre.any() else self.raw
+        return points.take(thin(points, 0.4 * self.cells.voxel, 0.3, _OUTLINE_REACH_M, _RAYS)[:_RETURNS], axis=0)
+
+    @cached_property
+    def centroids(self) -> np.ndarray:
+        return centroids(self.cells.sums, self.cells.finest)
+
+    @cached_property
+    def sample(self) -> np.ndarray:
+        """Centroids in scattered order, on voxels that are as wide as the cloud's density asks."""
+        points = self.centroids
+        voxel = min(self.cells.voxel * math.sqrt(max(len(points) / SAMPLE_POINTS, 1.0)), 0.5)
+        return points.take(thin(points, voxel, 0.0, np.inf, len(points))[:SAMPLE_POINTS], axis=0)
+
+
+class PlaneProblem:
+    """Source points against the planes of a target cloud."""
+
+    def __init__(self, points: np.ndarray, target: Cloud):
+        self.points, self.target, self.phases = points, target, np.zeros(len(points))
+        self._memory = new_memory(len(points))
+
+    def match(self, pose: np.ndarray, motion: np.ndarray, count: int) -> np.ndarray:
+        target = self.target
+        return match_patches(target.cells, target.noise, target.cache, self._memory, self.points, pose, count)
+
+
+def _whereabouts(points: np.ndarray) -> tuple[np.ndarray, float]:
+    """The local frame's origin, and the median distance of the points from their middle."""
+    some = points[thin(points, 1e-3, 1e-9, 1e12, 255)]
+    if not len(some):
+        return np.zeros(3), 0.0
+    half = len(some) // 2
+    middle = np.partition(some, half, axis=0)[half]
+    extent = math.sqrt(np.partition(np.square(some - middle).sum(axis=1), half)[half])
+    return middle if math.hypot(*middle.tolist()) > 20 + 5 * extent else np.zeros(3), extent
