@@ -1,7 +1,9 @@
 """How kernels are compiled, and how several of them share the cores."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -35,6 +37,21 @@ def popcount(typing_context: Any, word: Any) -> Any:
 def core_count() -> int:
     """The cores that this process may use, or NUMBA_NUM_THREADS."""
     return int(numba.config.NUMBA_NUM_THREADS)
+
+
+def side_by_side(first: Callable[[], A], second: Callable[[], B], threads: int) -> tuple[A, B]:
+    """Both results, from two threads if so many are allowed."""
+    if threads < 2:
+        return first(), second()
+    pending = _spare_threads(os.getpid()).submit(first)
+    mine = second()
+    return pending.result(), mine
+
+
+@cache
+def _spare_threads(process: int) -> ThreadPoolExecutor:
+    """Starting a thread costs as much as a short job. A forked process has none of its parent's, so gets its own."""
+    return ThreadPoolExecutor(core_count())
 
 
 def thread_map(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:

@@ -23,9 +23,7 @@ class Scan:
     """Seconds."""
 
     def __post_init__(self) -> None:
-        points = _as_array("points", self.points, np.float64)
-        if points.ndim != 2 or points.shape[1] != 3:
-            raise BitlocError(f"A scan's points must have shape (N, 3), not {points.shape}. Pass only x, y and z.")
+        points = as_points(self.points)
         with np.errstate(invalid="ignore", over="ignore"):
             size = np.einsum("ij,ij->i", points, points)
         valid = (size > 0) & (size < np.inf)
@@ -44,6 +42,14 @@ class Scan:
 
 def as_scan(scan: Scan | np.ndarray) -> Scan:
     return scan if isinstance(scan, Scan) else Scan(scan)
+
+
+def as_points(scan: Scan | np.ndarray) -> np.ndarray:
+    """(N, 3) float64, for a kernel that skips invalid points itself."""
+    points = _as_array("points", scan.points if isinstance(scan, Scan) else scan, np.float64)
+    if points.ndim != 2 or points.shape[1] != 3:
+        raise BitlocError(f"A scan's points must have shape (N, 3), not {points.shape}. Pass only x, y and z.")
+    return points
 
 
 def _as_array(name: str, values: np.ndarray, dtype: type) -> np.ndarray:

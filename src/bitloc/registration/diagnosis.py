@@ -5,7 +5,7 @@ eigenvalues while being well constrained. Each direction's information is theref
 the normals would give alone. Translations are tested first, then rotations with the seen translations free to follow.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -36,11 +36,13 @@ class WeakDirection:
     """Of a rotation: the point of its axis nearest the sensor."""
     pitch: float = 0.0
     """Of a rotation: the metres along its axis that go with a radian, as on a spiral ramp."""
+    repeats: bool = False
+    """Whether it is seen, but only up to repeated structure."""
 
     def in_frame(self, T_new_old: np.ndarray) -> "WeakDirection":
         axis = T_new_old[:3, :3] @ self.axis
         point = None if self.point is None else T_new_old[:3, :3] @ self.point + T_new_old[:3, 3]
-        return WeakDirection(self.kind, axis * np.sign(axis[abs(axis).argmax()]), self.strength, point, self.pitch)
+        return replace(self, axis=axis * np.sign(axis[abs(axis).argmax()]), point=point)
 
 
 class Diagnosis(NamedTuple):

@@ -5,13 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
-from bitloc.geometry.poses import make_pose
+from bitloc.geometry.poses import make_pose, transform
 from bitloc.geometry.voxels import thin
 from bitloc.registration.pair.cells import centroids, make_cells
-from bitloc.registration.pair.patches import match_patches, new_cache, new_memory, range_noise
+from bitloc.registration.pair.patches import MATCH_M, match_patches, new_cache, new_memory, range_noise
 from bitloc.registration.pair.sight import Sight, look
 
 SAMPLE_POINTS = 3000
+_SOURCE_POINTS, _MAP_POINTS = 30_000, 300_000
 _RAYS, _RETURNS, _OUTLINE_REACH_M = 140_000, 30_000, 60.0
 _VOXEL_M, _CRAMPED_VOXEL_M, _CRAMPED_M = 0.2, 0.1, 1.5
 
@@ -24,6 +25,17 @@ class Cloud:
         self.centre, self.extent = _whereabouts(points)
         voxel = _VOXEL_M if self.extent > _CRAMPED_M else _CRAMPED_VOXEL_M
         self.cells = make_cells(points, tuple(self.centre.tolist()), voxel, look_at)
+
+    @classmethod
+    def source(cls, points: np.ndarray) -> "Cloud":
+        """Only a sample of it will be used, for which part of a scan is enough. A map needs all its points."""
+        cloud = cls(points, _SOURCE_POINTS if len(points) < _MAP_POINTS else len(points))
+        cloud.sample
+        return cloud
+
+    @classmethod
+    def target(cls, points: np.ndarray) -> "Cloud":
+        return cls(points, len(points))
 
     @cached_property
     def T_cloud_local(self) -> np.ndarray:
@@ -54,8 +66,18 @@ class Cloud:
 
     @cached_property
     def sample(self) -> np.ndarray:
-        """Centroids in scattered order, on voxels that are as wide as the cloud's density asks."""
-        points = self.centroids
+        return self._sample_of(self.centroids)
+
+    def sample_within(self, other: "Cloud", T_other_self: np.ndarray) -> np.ndarray:
+        """A sample of the part that a much smaller cloud covers."""
+        if self.extent < 3 * other.extent and len(self.raw) < _MAP_POINTS:
+            return self.sample
+        placed = transform(T_other_self, self.centroids)
+        low, high = np.percentile(other.centroids, (1, 99), axis=0)
+        return self._sample_of(self.centroids[((placed > low - MATCH_M) & (placed < high + MATCH_M)).all(axis=1)])
+
+    def _sample_of(self, points: np.ndarray) -> np.ndarray:
+        """In scattered order, on voxels that are as wide as the density asks."""
         voxel = min(self.cells.voxel * math.sqrt(max(len(points) / SAMPLE_POINTS, 1.0)), 0.5)
         return points.take(thin(points, voxel, 0.0, np.inf, len(points))[:SAMPLE_POINTS], axis=0)
 

@@ -8,16 +8,22 @@ import numpy as np
 
 from bitloc.geometry.poses import invert, transform
 from bitloc.registration.diagnosis import SEEN, are_shifts
-from bitloc.registration.equations import DISTANCE, NO_MATCH, NORMAL, RESIDUAL
+from bitloc.registration.equations import NORMAL, RESIDUAL
 from bitloc.registration.pair import repeats
 from bitloc.registration.pair.cloud import Cloud, PlaneProblem
 from bitloc.registration.pair.outlines import Outline, OutlinedProblem, find_outlines
+from bitloc.registration.pair.prior import Prior
 from bitloc.registration.pair.sight import seen_empty
 from bitloc.registration.refine import MIN_MATCHES, Alignment, refine
 from bitloc.registration.steps import moved, screw_step, twist_in_frame
 
 _ROUGH_POINTS = 400
 _WITNESSES = 600
+_SURE, _LEAST_AGREEMENT = 0.8, 0.35
+
+NO_OVERLAP = "the clouds do not overlap"
+UNSETTLED = "the search did not settle"
+DISAGREE = "the clouds disagree at the best pose found"
 _SLENDER = 0.04  # a direction with less of the information rests on a few things, which may repeat
 
 
@@ -39,11 +45,7 @@ class Fit:
 
     @cached_property
     def inliers(self) -> np.ndarray:
-        return abs(self.alignment.matches[RESIDUAL]) < self.pair.widths[-1]
-
-    @cached_property
-    def matched(self) -> int:
-        return int(np.count_nonzero(self.alignment.matches[DISTANCE] < NO_MATCH))
+        return abs(self.alignment.matches[RESIDUAL]) < self.pair.tolerance
 
     @cached_property
     def agreement(self) -> float:
@@ -61,20 +63,42 @@ class Fit:
 
     @cached_property
     def conflict(self) -> float:
-        """The share of both clouds' points that lie where the other saw empty space."""
-        source, target = self.pair.source, self.pair.target
-        mine, theirs = self.pair.planes.points[:_WITNESSES], target.sample[:_WITNESSES]
-        refuted = seen_empty(target.sight, transform(self.pose, mine)).sum()
-        refuted += seen_empty(source.sight, transform(invert(self.pose), theirs)).sum()
-        return float(refuted / max(len(mine) + len(theirs), 1))
+        return self.pair.conflict(self.pose, _WITNESSES)
+
+    @cached_property
+    def dispute(self) -> float:
+        """For ranking. The few points of an outline would be lost among the walls', so they count apart."""
+        lines, clouds = [*self.outlines, *self.unmatched], (self.pair.source, self.pair.target)
+        return self.conflict + 0.05 * max((line.dispute(*clouds, self.pose) for line in lines), default=0.0)
+
+    @cached_property
+    def objection(self) -> str:
+        """Why the pose is not to be believed, or ""."""
+        inliers = np.count_nonzero(self.inliers[: len(self.pair.planes.points)])
+        if inliers < max(MIN_MATCHES, 0.03 * len(self.pair.planes.points)) or self.agreement == 0:
+            return NO_OVERLAP
+        if not self.alignment.settled:
+            return UNSETTLED
+        if self.agreement > _SURE and self.alignment.diagnosis.ratios.min() > 8 * SEEN and inliers > 0.3 * len(self.inliers):
+            return ""
+        return DISAGREE if self.agreement < _LEAST_AGREEMENT or self.conflict > 0.03 + 0.08 * self.agreement else ""
 
 
 class Pair:
     """Two clouds. Poses take the source's local frame to the target's."""
 
-    def __init__(self, source: Cloud, target: Cloud, points: np.ndarray):
-        self.source, self.target, self.planes = source, target, PlaneProblem(points, target)
-        self.widths = tuple(max(width, 3.5 * target.noise) for width in (1.0, 0.5, 0.25, 0.1))
+    def __init__(self, source: Cloud, target: Cloud, guess: np.ndarray | None):
+        self.source, self.target = source, target
+        self.planes = PlaneProblem(source.sample if guess is None else source.sample_within(target, guess), target)
+        self.widths = tuple(max(width, 7 * target.noise) for width in (1.0, 0.5, 0.25, 0.1))
+        self.tolerance = max(0.1, 3.5 * target.noise)
+
+    def conflict(self, pose: np.ndarray, witnesses: int) -> float:
+        """The share of both clouds' points that lie where the other saw empty space."""
+        mine, theirs = self.planes.points[:witnesses], self.target.sample[:witnesses]
+        refuted = seen_empty(self.target.sight, transform(pose, mine)).sum()
+        refuted += seen_empty(self.source.sight, transform(invert(pose), theirs)).sum()
+        return float(refuted / max(len(mine) + len(theirs), 1))
 
     def rough(self, start: np.ndarray) -> Alignment:
         return refine(self.planes, start, start, self.widths[:3], [_ROUGH_POINTS] * 3)
@@ -88,24 +112,24 @@ class Pair:
         outlines = find_outlines(self.source, self.target, alignment.pose, alignment.slides)
         return self._outlined(alignment, alignment.pose, prior, outlines)
 
-    def along_posts(
-        self, fit: Fit, prior: np.ndarray, allowed: Callable[[np.ndarray], bool], usual_period: Callable[[], float | None]
-    ) -> Fit:
-        """Look along the least constrained translation for other shifts. Of those allowed, take that nearest `prior`."""
+    def along_posts(self, fit: Fit, prior: Prior, usual_period: Callable[[], float | None]) -> Fit:
+        """Look along the least constrained translation for other shifts, and take the allowed one nearest the prior."""
         outlines = [*fit.outlines, *fit.unmatched] or self._slender_outline(fit.alignment)
         line = max((o for o in outlines if are_shifts(o.twist[None])[0]), key=_length, default=None)
         if line is None:
             return fit
         target = repeats.unroll(line.target, line.twist)
         period = repeats.period(target[0]) or usual_period()
+        if not prior.is_wide:
+            return replace(fit, period=period)
         shifts = repeats.shifts(repeats.unroll(transform(fit.pose, line.source), line.twist), target, period)
         at_sensor = twist_in_frame(line.twist, moved(np.eye(4), np.append(-fit.pose[:3, 3], np.zeros(3))))
-        poses = [pose for shift in shifts if allowed(pose := moved(fit.pose, screw_step(shift * at_sensor)))]
+        poses = [pose for shift in shifts if prior.allows(pose := moved(fit.pose, screw_step(shift * at_sensor)))]
         disputes = [line.dispute(self.source, self.target, pose) for pose in poses]
         poses = [pose for pose, dispute in zip(poses, disputes, strict=True) if dispute < min(*disputes, 0.25) + 0.15]
-        poses.sort(key=lambda pose: float(np.linalg.norm(pose[:3, 3] - prior[:3, 3])))
+        poses.sort(key=lambda pose: float(np.linalg.norm(pose[:3, 3] - prior.pose[:3, 3])))
         for pose in poses[:3]:
-            chosen = self._outlined(fit.alignment, pose, prior, outlines)
+            chosen = self._outlined(fit.alignment, pose, prior.pose, outlines)
             if line in chosen.outlines:
                 return replace(chosen, repeats=[p @ invert(pose) @ chosen.pose for p in poses if p is not pose], period=period)
         return replace(fit, period=period)

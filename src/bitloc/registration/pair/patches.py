@@ -17,12 +17,13 @@ from bitloc.registration.pair.cells import LEVELS, Cells, block_key, gather, nea
 
 MATCH_M = 1.0
 """How far a point looks for a surface."""
-MIN_POINTS = 8
-_MIN_FILL = 6  # octants of 64: one line crosses about five
+MIN_POINTS = 6
+_MIN_FILL = 5  # octants of 64: one line crosses about five
 _SHEET_FILL = 14  # a whole plane fills sixteen or more, and a ring that bends round a corner about ten
 _GRAZING = 0.05
 _LEAST_NOISE_M = 0.012  # no real surface is flatter, and a curved one must still pass
 _PROBES = 160
+_ROUGHEST, _ROUGH_TILT = 0.6, 0.035
 
 # A patch is a float32 row: normal, mean, and the variance of the normal, or one of these in its place.
 _MEAN, _TILT, _SURFACE, _NAME = 3, 6, 7, 10
@@ -49,6 +50,10 @@ def fit_patch(total: np.ndarray, filled: int, half_width: float, noise: float) -
     (thin, wide, _), axes = eigen(covariance)
     thin = max(thin, 0.0) * total[0] / (total[0] - 3)
     if thin > (1.5 * noise) ** 2:
+        if wide < (0.3 * half_width) ** 2:
+            return ZERO, ZERO, 0.0, _TOO_SMALL
+        if thin < _ROUGHEST * wide:
+            return axes[0], mean, math.sqrt(thin), _ROUGH_TILT * thin / wide
         return ZERO, ZERO, 0.0, _NOT_FLAT
     # All points of one ring lie in a plane through the sensor, whatever they hit.
     ring = abs(dot(axes[0], unit(mean))) < _GRAZING and filled < _SHEET_FILL
@@ -71,7 +76,7 @@ def range_noise(cells: Cells) -> float:
             block = block_key(scaled(row_at(sums, cell, 1), 1 / sums[cell, 0]), level, voxel)
             filled = gather(table, rows, sums, octants, block, total)
             normal, mean, thickness, tilt = fit_patch(total, filled, voxel * (1 << level), 0.1)
-            if tilt > 0:
+            if tilt > 0 and thickness < 0.15:
                 facing = max(abs(dot(normal, unit(mean))), 0.3)
                 votes[min(int(thickness / facing * 1000), len(votes) - 1)] += facing**2
                 weight += facing**2
@@ -142,7 +147,7 @@ def _look_up(
             put_row(patches, slot, _MEAN, mean)
         normal, mean, tilt = row_at(patches, slot, 0), row_at(patches, slot, _MEAN), float(patches[slot, _TILT])
         level += 1
-    if tilt > 0 and abs(dot(normal, plus(surface, mean, -1.0))) < 4 * noise:
+    if tilt > 0 and (tilt > 0.002 or abs(dot(normal, plus(surface, mean, -1.0))) < 4 * noise):
         put_row(found, p, 0, normal)
         put_row(found, p, _MEAN, mean)
         put_row(found, p, _SURFACE, surface)

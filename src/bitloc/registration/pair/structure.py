@@ -114,12 +114,19 @@ def heading_starts(source: Cloud, mine: Planes, target: Cloud, theirs: Planes, c
     return starts
 
 
-def _stand(points: np.ndarray, planes: Planes, base: int) -> tuple[np.ndarray, np.ndarray]:
-    """The pose that makes one plane the floor, and in that frame the points off it and off those parallel to it."""
-    pose = make_pose(levelling_rotation(planes.normals[base]), np.array([0.0, 0.0, -planes.offsets[base]]))
+def off_floor(points: np.ndarray, planes: Planes, base: int = 0) -> np.ndarray:
+    """The points that lie on neither one plane nor any parallel to it."""
+    if not len(planes.sizes):
+        return points
     level = abs(planes.normals @ planes.normals[base]) > _PARALLEL
     heights = abs(points @ planes.normals[level].T - planes.offsets[level]).min(axis=1)
-    return pose, transform(pose, points[heights > 0.25 + 0.01 * np.linalg.norm(points, axis=1)])
+    return points[heights > 0.25 + 0.01 * np.linalg.norm(points, axis=1)]
+
+
+def _stand(points: np.ndarray, planes: Planes, base: int) -> tuple[np.ndarray, np.ndarray]:
+    """The pose that makes one plane the floor, and in that frame the points that rise from it."""
+    pose = make_pose(levelling_rotation(planes.normals[base]), np.array([0.0, 0.0, -planes.offsets[base]]))
+    return pose, transform(pose, off_floor(points, planes, base))
 
 
 def layout(planes: Planes) -> tuple[float | None, float | None]:

@@ -1,0 +1,130 @@
+"""What is known of the pose before looking at the clouds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitloc.errors import BitlocError
+from bitloc.geometry.poses import invert
+from bitloc.registration.pair.bounds import Bounds
+from bitloc.registration.pair.cloud import Cloud
+from bitloc.registration.pair.patches import MATCH_M
+from bitloc.registration.steps import moved, screw_step, step_between
+
+_NO_IDEA = np.diag([10.0**2] * 3 + [1.0] * 3)
+_ROUGH_IDEA = np.diag([3.0**2] * 3 + [0.5**2] * 3)
+_SLACK = np.array([0.1] * 3 + [0.02] * 3)  # a rough pose this far outside the bounds may yet be refined into them
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """Its poses are between the clouds' local frames."""
+
+    pose: np.ndarray
+    covariance: np.ndarray
+    bounds: Bounds | None
+    guessed: bool
+    stated: bool
+    """Whether the covariance is the user's."""
+    T_target_local: np.ndarray
+    T_local_source: np.ndarray
+
+    @classmethod
+    def of(
+        cls, source: Cloud, target: Cloud,
+        guess: np.ndarray | None, covariance: np.ndarray | None, bounds: Bounds | None,
+    ) -> "Prior":  # fmt: skip
+        pose = np.eye(4) if guess is None else guess.copy()
+        pose[:3, 3] += pose[:3, :3] @ source.centre - target.centre
+        left, _, right = np.linalg.svd(pose[:3, :3])  # a guess that was typed has few digits
+        pose[:3, :3] = left @ right
+        if covariance is None:
+            spread = _NO_IDEA if guess is None else _ROUGH_IDEA
+        else:
+            spread = shifted_covariance(covariance, pose[:3, :3] @ source.centre)
+        spread = bounds.narrowed(spread) if bounds else spread
+        frames = target.T_cloud_local, invert(source.T_cloud_local)
+        return cls(pose, spread, bounds, guess is not None, covariance is not None, *frames)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether the truth may lie beyond the reach of matching. A bare guess is taken to be within it."""
+        if self.guessed and not self.stated and not self.bounds:
+            return False
+        return 9 * np.linalg.eigvalsh(self.covariance[:3, :3])[-1] > MATCH_M**2
+
+    def in_clouds(self, pose: np.ndarray) -> np.ndarray:
+        """T_target_source."""
+        return self.T_target_local @ pose @ self.T_local_source
+
+    def allows(self, pose: np.ndarray) -> bool:
+        """Within the bounds, and within three deviations along the way from the guess."""
+        if self.bounds and (abs(self._excess(pose)) > _SLACK).any():
+            return False
+        away = pose[:3, 3] - self.pose[:3, 3]
+        distance = float(np.linalg.norm(away))
+        reach = 3 * np.sqrt(away @ self.covariance[:3, :3] @ away) / max(distance, 1e-9)
+        return not self.stated or distance <= reach + _SLACK[0]
+
+    def clamped(self, pose: np.ndarray, slides: np.ndarray) -> np.ndarray | None:
+        """The pose slid into the bounds along the weak twists, or None if that moves nothing."""
+        if not self.bounds or not len(slides):
+            return None
+        start, slides = pose, slides / np.linalg.norm(slides, axis=1, keepdims=True)
+        outside = np.zeros(6, bool)
+        for _ in range(8):
+            excess, here = self._excess(pose), self._motion(pose)
+            outside |= abs(excess) > 1e-9
+            if not outside.any():
+                break
+            rates = np.array([self._motion(moved(pose, 1e-5 * slide)) - here for slide in slides])[:, outside] / 1e-5
+            left, sizes, right = np.linalg.svd(rates.T, full_matrices=False)
+            # A slide that barely touches a component must not be sent far off to mend it.
+            amounts = right.T @ np.where(sizes > 0.1, left.T @ excess[outside] / sizes.clip(0.1), 0.0)
+            pose = moved(pose, screw_step(-amounts @ slides))
+        return pose if abs(step_between(start, pose)).max() > 1e-4 else None
+
+    def _motion(self, pose: np.ndarray) -> np.ndarray:
+        return step_between(np.eye(4), self.in_clouds(pose))
+
+    def _excess(self, pose: np.ndarray) -> np.ndarray:
+        return self.bounds.excess(self._motion(pose)) if self.bounds else np.zeros(6)
+
+
+def shifted_covariance(covariance: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    """The covariance of the same pose, about a point `offset` further on."""
+    if not offset.any():
+        return covariance
+    lever = np.eye(6)
+    lever[:3, 3:] = np.cross(np.eye(3), offset).T
+    return lever @ covariance @ lever.T
+
+
+def checked_guess(guess: np.ndarray) -> np.ndarray:
+    pose = _matrix("The guess", guess, 4)
+    turn = pose[:3, :3]
+    if abs(pose[3] - (0, 0, 0, 1)).max() > 1e-6:
+        raise BitlocError(f"The guess's last row must be 0 0 0 1, not {pose[3].tolist()}. Is it transposed?")
+    if abs(turn @ turn.T - np.eye(3)).max() > 0.02 or np.linalg.det(turn) < 0:
+        raise BitlocError("The guess is not a rigid transform: its upper left 3×3 must be a rotation.")
+    return pose
+
+
+def checked_covariance(covariance: np.ndarray) -> np.ndarray:
+    matrix = _matrix("The guess's covariance", covariance, 6)
+    size = abs(matrix).max()
+    if abs(matrix - matrix.T).max() > 1e-6 * size or np.linalg.eigvalsh(matrix)[0] < -1e-6 * size:
+        raise BitlocError("The guess's covariance must be symmetric, with no negative variance.")
+    return matrix
+
+
+def _matrix(name: str, values: np.ndarray, side: int) -> np.ndarray:
+    try:
+        matrix = np.array(values, np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise BitlocError(f"{name} must be a {side}×{side} array of numbers: {error}") from error
+    if matrix.shape != (side, side):
+        raise BitlocError(f"{name} must be a {side}×{side} array, not one of shape {matrix.shape}.")
+    if not (abs(matrix) < 1e15).all():
+        raise BitlocError(f"{name} holds a number that is not finite, or is absurdly large.")
+    return matrix
