@@ -11,12 +11,8 @@ from threadpoolctl import threadpool_limits
 import bitloc
 from benchmarks import locating, network
 from benchmarks.sites import REAL, SIMULATED, command, place
+from benchmarks.tables import table
 from bitloc.jit import core_count
-
-
-def table(title, rows):
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(str, row.values()) for row in rows)]
-    print(f"\n## {title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines), flush=True)
 
 
 def costs(place):

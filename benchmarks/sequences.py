@@ -74,7 +74,9 @@ def turned(pair, rng):
     """The same pair with both clouds' axes turned at random, so that nothing lines up with x, y or z."""
     a, b = (make_pose(Rotation.from_quat(rng.normal(size=4)).as_matrix(), np.zeros(3)) for _ in range(2))
     unseen = (pair.unseen.reshape(-1, 3) @ b[:3, :3].T).reshape(-1, 6)
-    return Pair(pair.source @ a[:3, :3].T, pair.target @ b[:3, :3].T, b @ pair.truth @ a.T, b @ pair.guess @ a.T, unseen)
+    return Pair(
+        pair.source @ a[:3, :3].T, pair.target @ b[:3, :3].T, b @ pair.truth @ a.T, b @ pair.guess @ a.T, unseen
+    )
 
 
 def split_error(pair, pose):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from bitloc.geometry.poses import invert, make_pose, pose_difference, transform, yaw_rotation
-from bitloc.registration import correlation, icp
+from bitloc.registration import correlation, equations, icp
 from bitloc.registration.bricks import unpack_cells
 from bitloc.registration.fitting import VoxelMeans, fit_surfels
 from bitloc.registration.rays import count_rays, render
@@ -71,11 +71,10 @@ def test_surfels_have_the_normal_of_a_plane_and_are_thick_in_foliage():
 def test_matching_finds_the_nearest_surfel_of_the_eight_voxels_around(seed):
     rng = np.random.default_rng(seed)
     layer, points = layer_of(rng.uniform(0, 18, (6000, 3)), 0.5), rng.uniform(-2, 40, (300, 3)) / 2
-    matches = np.empty((9, 300), np.float32)
-    icp.match(layer.grid, points, np.zeros(300), np.eye(4), np.zeros(6), matches)
+    matches = icp.match(layer.grid, points, np.zeros(300), np.eye(4), np.zeros(6))
     offsets = unpack_cells(layer.corners, layer.masks) - np.floor(points[:, None] / 0.5 - 0.5)
     distances = np.linalg.norm(points[:, None] - layer.points(), axis=2)
-    expected = np.where(((offsets == 0) | (offsets == 1)).all(axis=2), distances, icp.NO_MATCH).min(axis=1)
+    expected = np.where(((offsets == 0) | (offsets == 1)).all(axis=2), distances, equations.NO_MATCH).min(axis=1)
     assert np.allclose(matches[7], expected, atol=1e-5) and (expected < 1).sum() > 50
 
 
@@ -83,13 +82,23 @@ def test_matching_finds_the_nearest_surfel_of_the_eight_voxels_around(seed):
 def test_normal_equations_equal_the_plain_product(room, size):
     rng = np.random.default_rng(0)
     points, phases = room_points(rng, 500) - CENTRE + rng.normal(0, 0.1, (500, 3)), rng.uniform(-0.5, 0.5, 500)
-    matches, system = np.empty((9, 500), np.float32), np.empty((size, size + 1))
-    icp.match(room.grid, points, phases, make_pose(np.eye(3), CENTRE), np.zeros(6), matches)
-    icp.normal_equations(matches, phases, 0.2, np.empty((13, 500), np.float32), system)
+    matches, system = (
+        icp.match(room.grid, points, phases, make_pose(np.eye(3), CENTRE), np.zeros(0)),
+        np.empty((size, size + 1)),
+    )
+    equations.normal_equations(matches, phases, 0.2, np.zeros(size - 6), equations.room_for_rows(500), system)
+    system[6:, 6:size] -= np.diag(np.repeat(equations.MOTION_PRIOR, 3))[: size - 6, : size - 6]
     rigid = np.hstack([matches[3:6].T, np.cross(points, matches[3:6].T)])
     jacobian = np.hstack([rigid, rigid * phases[:, None]])[:, :size]
-    weights = ((1 + (matches[6] / 0.2) ** 2) * (1 + matches[8] ** 2 / 600)) ** -2
+    weights = ((1 + (matches[6] / 0.2) ** 2) * (1 + matches[8] / 0.01)) ** -2
     assert np.allclose(system, (jacobian.T * weights) @ np.column_stack([jacobian, matches[6]]), rtol=1e-3, atol=1e-2)
+
+    trust, found = (1 + matches[8] / 0.01) ** -2 * (matches[7] < 1), (matches[7] < 1).sum()
+    robust = 0.04 * matches[6] ** 2 / (0.04 + matches[6] ** 2)
+    assert equations.cost(matches, 0.2) == (pytest.approx(trust @ robust / trust.sum(), rel=1e-4), found)
+    step, before = rng.normal(0, 0.01, size), matches[6].copy()
+    equations.advance(matches, phases, step)
+    assert np.allclose(matches[6], before + jacobian @ step, atol=1e-4)
 
 
 @given(seed=seeds, moving=st.booleans())
@@ -104,13 +113,11 @@ def test_alignment_recovers_the_pose_and_the_motion_in_the_sweep(room, seed, mov
         Rotation.from_rotvec(rng.uniform(-0.01, 0.01, 3)).as_matrix() @ truth[:3, :3],
         CENTRE + rng.uniform(-0.1, 0.1, 3),
     )[None]
-    motions = np.zeros((1, 6))
-    fits = icp.align(
-        room.grid, levers @ truth[:3, :3], phases, poses, motions, moving, np.geomspace(0.3, 0.05, 12), 1e-4
-    )
+    motions = np.zeros((1, 6 * moving))
+    fits = icp.align(room.grid, levers @ truth[:3, :3], phases, poses, motions, np.geomspace(0.3, 0.05, 12), 1e-4)
     distance, angle = pose_difference(poses[0], truth)
     assert distance < 0.01 and angle < 0.05 and fits[0] > 0.9
-    assert np.allclose(motions[0], motion, atol=0.01)
+    assert np.allclose(motions[0], motion[: 6 * moving], atol=0.01)
 
 
 def test_rendering_gives_the_range_to_the_walls(room):

@@ -46,3 +46,9 @@ def localize(args: Namespace) -> None:
 def evaluate(args: Namespace) -> None:
     evaluation = bitloc.evaluate(args.run, args.reference)
     print(json.dumps(asdict(evaluation), indent=1) if args.json else evaluation)
+
+
+def register(args: Namespace) -> None:
+    from bitloc.cli.register import run  # its imports are heavy, and no other command's
+
+    run(args)

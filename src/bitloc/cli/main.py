@@ -43,6 +43,26 @@ def _parser() -> argparse.ArgumentParser:
     localize.add_argument("-o", "--output", required=True, metavar="RUN", help="a new folder, or a run to replace")
     localize.add_argument("--independent", action="store_true", help="use no history: find each scan on its own")
 
+    register = command(
+        "register", "Align two clouds, and say what they do and do not constrain.", "new.pcd old.pcd --guess guess.txt"
+    )
+    register.add_argument("source", metavar="SOURCE", help="the cloud to move")
+    register.add_argument("target", nargs="?", metavar="TARGET", help="the fixed one; with none, diagnose SOURCE alone")
+    register.add_argument("--guess", metavar="FILE", help="T_target_source, good to a metre; with none, search for it")
+    register.add_argument("--guess-covariance", metavar="FILE", help="6x6: x, y, z, then rotations")
+    register.add_argument(
+        "--vehicle", nargs=3, type=float, metavar=("METRES", "STEERING_DEG", "WHEELBASE"),
+        help="bound weak directions by the furthest drive and the sharpest steering",
+    )  # fmt: skip
+    register.add_argument(
+        "--gyro", nargs=5, type=float, metavar=("X", "Y", "Z", "SECONDS", "ERROR"),
+        help="bound weak rotations by a mean rate and its greatest error, in rad/s",
+    )  # fmt: skip
+    register.add_argument("--dictionary", metavar="FILE", help="label the scene, and remember it in this JSON file")
+    register.add_argument("-o", "--output", metavar="CLOUD", help="write the aligned SOURCE, as .pcd or .ply")
+    register.add_argument("--threads", type=int, default=1, metavar="N", help="default: %(default)s")
+    register.add_argument("--json", action="store_true", help="print one JSON object")
+
     evaluate = command("evaluate", "Compare a run or a trajectory with a reference.", "run drive/poses.tum")
     evaluate.add_argument("run", metavar="RUN_OR_TRAJECTORY")
     evaluate.add_argument(

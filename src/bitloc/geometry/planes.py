@@ -27,7 +27,7 @@ def add_moments(sums: np.ndarray, x: float, y: float, z: float, weight: float) -
 
 
 @inline
-def scatter(sums: np.ndarray) -> tuple[Vector, Matrix]:
+def scatter(sums: np.ndarray | tuple) -> tuple[Vector, Matrix]:
     """The mean and covariance of the points behind ten sums."""
     share = 1 / sums[0]
     x, y, z = sums[1] * share, sums[2] * share, sums[3] * share

@@ -41,6 +41,12 @@ def unit(a: Vector) -> Vector:
 
 
 @inline
+def single(a: Vector) -> tuple:
+    """In float32, so that products with other float32 values stay so."""
+    return np.float32(a[0]), np.float32(a[1]), np.float32(a[2])
+
+
+@inline
 def times(m: Matrix, a: Vector) -> Vector:
     return dot(m[0], a), dot(m[1], a), dot(m[2], a)
 
@@ -63,7 +69,7 @@ def summed(m: Matrix, n: Matrix, factor: float) -> Matrix:
 
 
 @inline
-def row_at(array: np.ndarray, i: int, j: int) -> Vector:
+def row_at(array: np.ndarray, i: int | np.integer, j: int) -> Vector:
     return np.float64(array[i, j]), np.float64(array[i, j + 1]), np.float64(array[i, j + 2])
 
 

@@ -54,15 +54,15 @@ def read_pcd(path: Path) -> records.Fields:
 
 
 def write_pcd(path: Path, scan: Scan) -> None:
-    """Binary float32, with the intensities and point times that the scan has."""
-    columns = dict(zip("xyz", scan.points.T, strict=True))
-    columns |= {name: v for name, v in (("intensity", scan.intensity), ("time", scan.times)) if v is not None}
+    """Binary, with the intensities and point times that the scan has."""
+    names, rows = records.as_rows(scan)
+    count = len(names)
     header = (
-        f"VERSION 0.7\nFIELDS {' '.join(columns)}\nSIZE{' 4' * len(columns)}\nTYPE{' F' * len(columns)}\n"
-        f"COUNT{' 1' * len(columns)}\nWIDTH {len(scan)}\nHEIGHT 1\nVIEWPOINT 0 0 0 1 0 0 0\nPOINTS {len(scan)}\n"
+        f"VERSION 0.7\nFIELDS {' '.join(names)}\nSIZE{f' {rows.itemsize}' * count}\nTYPE{' F' * count}\n"
+        f"COUNT{' 1' * count}\nWIDTH {len(scan)}\nHEIGHT 1\nVIEWPOINT 0 0 0 1 0 0 0\nPOINTS {len(scan)}\n"
         "DATA binary\n"
     )
-    path.write_bytes(header.encode() + np.stack(list(columns.values()), axis=1).astype("<f4").tobytes())
+    path.write_bytes(header.encode() + rows.tobytes())
 
 
 def _field_type(kind: str, size: str) -> np.dtype:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from bitloc.errors import BitlocError
+from bitloc.geometry.scan import Scan
 from bitloc.io import records
 
 _TYPES = {
@@ -56,3 +57,11 @@ def _read_header(stream: io.BytesIO) -> tuple[str, list[tuple[str, int, list[tup
             case ["end_header"] if encoding:
                 return encoding, elements
     raise BitlocError("its header has no known format line, or no end_header.")
+
+
+def write_ply(path: Path, scan: Scan) -> None:
+    """Binary, with the intensities and point times that the scan has."""
+    names, rows = records.as_rows(scan)
+    properties = "".join(f"property {'double' if rows.itemsize == 8 else 'float'} {name}\n" for name in names)
+    header = f"ply\nformat binary_little_endian 1.0\nelement vertex {len(scan)}\n{properties}end_header\n"
+    path.write_bytes(header.encode() + rows.tobytes())

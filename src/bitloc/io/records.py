@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bitloc.errors import BitlocError
-from bitloc.geometry.scan import MAX_POINTS
+from bitloc.geometry.scan import MAX_POINTS, Scan
 
 Fields = dict[str, np.ndarray]
 Layout = list[tuple[str, np.dtype, int]]
@@ -69,3 +69,11 @@ def text_fields(body: bytes, layout: Layout, count: int) -> Fields:
     if table.shape != (count, starts[-1]):
         raise BitlocError(f"its header promises {count:,} rows of {starts[-1]} values, but it holds {table.shape}.")
     return {name: table[:, start] for (name, _, _), start in zip(layout, starts, strict=False)}
+
+
+def as_rows(scan: Scan) -> tuple[list[str], np.ndarray]:
+    """Field names and a row for each point: float32, unless that would round map coordinates by a millimetre."""
+    columns = dict(zip("xyz", scan.points.T, strict=True))
+    columns |= {name: v for name, v in (("intensity", scan.intensity), ("time", scan.times)) if v is not None}
+    wide = np.abs(scan.points).max(initial=0) > 8192
+    return list(columns), np.stack(list(columns.values()), axis=1).astype("<f8" if wide else "<f4")

@@ -19,6 +19,8 @@ from bitloc.registration.solver import NOTHING_HELD
 
 SEEN = 8.0
 """The least ratio of information to noise at which a direction counts as seen. Pure noise gives about 1."""
+FIRM = 2.5 * SEEN
+"""Below this a direction may rest on foliage and edges alone, and deserves a closer look."""
 _LEAST_TILT = 0.01**2
 _TRIMMED = 5  # a plane fitted across two surfaces faces nowhere real, so no direction may rest on this few
 FAR_AXIS_M = 8.0  # a turn about an axis further off, as along a curved tunnel, is held by its path, not its angle
@@ -61,7 +63,11 @@ class Diagnosis(NamedTuple):
         """For a sensor at `position`."""
         found = []
         for n in np.flatnonzero(self.ratios < SEEN):
-            shift, turn, strength = self.twists[n, :3], self.twists[n, 3:], float(1 / (1 + (self.ratios[n] / SEEN) ** 2))
+            shift, turn, strength = (
+                self.twists[n, :3],
+                self.twists[n, 3:],
+                float(1 / (1 + (self.ratios[n] / SEEN) ** 2)),
+            )
             if n < 3:
                 found.append(WeakDirection("translation", shift, strength))
             else:
@@ -128,7 +134,9 @@ def _widened(projector: Matrix, direction: Vector) -> tuple[Matrix, Vector]:
     """A projector onto one more direction, and the part of that direction which is new to it."""
     new = small.plus(small.unit(direction), times(projector, small.unit(direction)), -1.0)
     new = small.unit(new) if small.dot(new, new) > 1e-12 else ZERO
-    return summed(projector, (small.scaled(new, new[0]), small.scaled(new, new[1]), small.scaled(new, new[2])), 1.0), new
+    return summed(
+        projector, (small.scaled(new, new[0]), small.scaled(new, new[1]), small.scaled(new, new[2])), 1.0
+    ), new
 
 
 @kernel
@@ -162,10 +170,10 @@ def _untrimmed_share(matches: np.ndarray, rows: np.ndarray, twist: np.ndarray) -
         if term > largest[-1]:
             for rank in range(_TRIMMED):
                 largest[rank], term = max(largest[rank], term), min(largest[rank], term)
-    left = float(total)
+    left = total
     for term in largest:
         left -= term
-    return max(left, 0.0) / total
+    return max(float(left / total), 0.0)
 
 
 def are_shifts(twists: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from bitloc.geometry.small import Vector, cross, dot, plus
+from bitloc.geometry.small import Vector, cross, dot, single
 from bitloc.jit import inline, kernel
 
 # The rows of an array of matches, which has a float32 column for each point.
@@ -104,10 +104,10 @@ def cost(matches: np.ndarray, width: float) -> tuple[float, int]:
 def advance(matches: np.ndarray, phases: np.ndarray, step: np.ndarray) -> None:
     """Change the residuals as a small step would, with every point kept on the plane that it has."""
     for part in range(0, len(step), 6):
-        shift = np.float32(step[part]), np.float32(step[part + 1]), np.float32(step[part + 2])
-        turn = np.float32(step[part + 3]), np.float32(step[part + 4]), np.float32(step[part + 5])
+        shift = single((step[part], step[part + 1], step[part + 2]))
+        turn = single((step[part + 3], step[part + 4], step[part + 5]))
         for p in range(matches.shape[1]):
             lever = matches[LEVER, p], matches[LEVER + 1, p], matches[LEVER + 2, p]
             normal = matches[NORMAL, p], matches[NORMAL + 1, p], matches[NORMAL + 2, p]
-            change = dot(normal, plus(shift, cross(turn, lever), np.float32(1)))
+            change = dot(normal, shift) + dot(normal, cross(turn, lever))
             matches[RESIDUAL, p] += change * np.float32(phases[p]) if part else change

@@ -9,7 +9,7 @@ import numpy as np
 
 from bitloc.geometry.small import block_at
 from bitloc.jit import kernel
-from bitloc.registration.diagnosis import SEEN, Diagnosis, diagnose_matches
+from bitloc.registration.diagnosis import FIRM, SEEN, Diagnosis, diagnose_matches
 from bitloc.registration.equations import advance, cost, normal_equations, room_for_rows
 from bitloc.registration.solver import Report, solve
 from bitloc.registration.steps import moved, step_between, travel
@@ -17,8 +17,8 @@ from bitloc.registration.steps import moved, step_between, travel
 MIN_MATCHES = 30
 _MAX_ROUNDS, _MAX_HALVINGS = 10, 3
 _FROZEN_STEPS = 3  # a step on frozen matches costs a twentieth of matching again
-_SETTLED = 0.15  # in kernel widths: a shorter step changes too few matches to be worth new ones
-_COVARIANCE_INFLATION = 25  # residuals of neighbouring points are far from independent
+_SETTLED = 0.1  # in kernel widths: a shorter step changes too few matches to be worth new ones
+_COVARIANCE_INFLATION = 16  # residuals of neighbouring points are far from independent
 _COVARIANCE_FLOOR = np.diag([0.01**2] * 3 + [np.radians(0.1) ** 2] * 3)
 
 
@@ -62,11 +62,13 @@ class Alignment:
         """(k, 6) the weak twists, each with the small turn or shift that keeps the clouds together as it goes."""
         return self.diagnosis.weak_twists @ self._responses[1][:6].T
 
-    def covariance(self, prior: np.ndarray | None = None, phase: float = 0.0) -> np.ndarray:
+    def covariance(self, prior: np.ndarray | None = None, phase: float = 0.0, doubt: float = 1.0) -> np.ndarray:
         """Of the pose `phase` sweeps after the middle one. Held directions are not measured, so keep `prior`'s."""
         (measured, slide), eye = self._responses, np.eye(len(self.information))
         at_phase = eye[:6] + phase * eye[6:] if len(eye) > 6 else eye
-        covariance = _COVARIANCE_INFLATION * self.variance * at_phase @ measured @ at_phase.T + _COVARIANCE_FLOOR
+        covariance = (
+            doubt * _COVARIANCE_INFLATION * self.variance * at_phase @ measured @ at_phase.T + _COVARIANCE_FLOOR
+        )
         if prior is not None:
             covariance += at_phase @ slide @ prior @ slide.T @ at_phase.T
         return (covariance + covariance.T) / 2
@@ -81,8 +83,10 @@ def refine(
     A few points can miss the little that constrains a direction, so all are used as soon as one looks weak.
     """
     motion, phases = np.zeros(0) if motion is None else motion, problem.phases
-    count, rounds, costs, settled = 0, 0, [], False
+    count, rounds, settled = -1, 0, False
+    costs: list[float] = []
     for width, wanted in zip(widths, counts, strict=True):
+        doubtful = FIRM if wanted == counts[-1] else SEEN
         for _ in range(_MAX_ROUNDS):
             if count < min(wanted, len(phases)):
                 count, costs = min(wanted, len(phases)), []
@@ -92,8 +96,8 @@ def refine(
             offset = step_between(prior, pose)
             step, frozen, information, variance, solver, *fields = _descend(matches, phases, width, motion, offset)
             diagnosis, rounds, settled = Diagnosis(*fields), rounds + 1, False
-            if count < counts[-1] and count < len(phases) and (found < MIN_MATCHES or diagnosis.ratios.min() < SEEN):
-                wanted = counts[-1]
+            if count < len(phases) and (found < MIN_MATCHES or diagnosis.ratios.min() < doubtful):
+                wanted = len(phases)
                 continue
             if found < MIN_MATCHES:
                 return Alignment(prior, motion, diagnosis, information, variance, matches, costs, rounds, False, solver)

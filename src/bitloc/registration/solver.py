@@ -16,6 +16,7 @@ from bitloc.geometry.small import (
     dot,
     plus,
     product,
+    single,
     summed,
     times,
     transposed,
@@ -33,14 +34,9 @@ Report = tuple[int, int, bool]
 
 
 @inline
-def _single(a: Vector) -> tuple:
-    return np.float32(a[0]), np.float32(a[1]), np.float32(a[2])
-
-
-@inline
 def _single_product(m: Matrix, a: Vector) -> Vector:
     """Multiplied in float32. The result is widened, so that dot products are float64."""
-    x, y, z = times((_single(m[0]), _single(m[1]), _single(m[2])), _single(a))
+    x, y, z = times((single(m[0]), single(m[1]), single(m[2])), single(a))
     return np.float64(x), np.float64(y), np.float64(z)
 
 

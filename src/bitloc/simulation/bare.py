@@ -40,7 +40,9 @@ def gallery(
     post_spacing: float | None = None,
 ) -> Scene:  # fmt: skip
     """A square mine tunnel: straight or curved, level or a ramp, bare or with thin posts along one wall."""
-    width, height, piece = fixed.uniform(3.5, 8), fixed.uniform(3, 5), 0.5 if bend_radius else 10.0
+    width, height, piece = fixed.uniform(3.5, 8), fixed.uniform(3, 5), 10.0
+    if bend_radius:  # short enough that the steps between straight pieces are lost in the noise
+        piece = 0.1 if slope else 0.5
     beyond = min(_OUT_OF_RANGE_M, 1.2 * bend_radius) if bend_radius else _OUT_OF_RANGE_M
     bend, pitch = 1 / bend_radius if bend_radius else 0.0, Rotation.from_euler("y", -np.arctan(slope)).as_matrix()
     span = length + 2 * beyond
@@ -79,9 +81,7 @@ def hall(fixed: Rng, daily: Rng, length: float = 40.0) -> Scene:
     return Scene(world, Route(line, speed=2.0, sensor_height=1.2, lane=0.7, corner_m=0.5))
 
 
-def apron(
-    fixed: Rng, daily: Rng, length: float = 60.0, rail: bool = False, post_spacing: float | None = None
-) -> Scene:
+def apron(fixed: Rng, daily: Rng, length: float = 60.0, rail: bool = False, post_spacing: float | None = None) -> Scene:
     """Flat open ground: bare, or beside a guard rail, or beside a row of posts, or both."""
     world, middle = World((length + 2 * _OUT_OF_RANGE_M, 2 * _OUT_OF_RANGE_M), fixed), length / 2 + _OUT_OF_RANGE_M
     y = _OUT_OF_RANGE_M + fixed.uniform(2.5, 5)

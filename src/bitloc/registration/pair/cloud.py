@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from bitloc.geometry.poses import make_pose, transform
 from bitloc.geometry.voxels import thin
@@ -12,7 +13,7 @@ from bitloc.registration.pair.patches import MATCH_M, match_patches, new_cache, 
 from bitloc.registration.pair.sight import Sight, look
 
 SAMPLE_POINTS = 3000
-_SOURCE_POINTS, _MAP_POINTS = 30_000, 300_000
+_SOURCE_POINTS, _MAP_POINTS = 24_000, 300_000
 _RAYS, _RETURNS, _OUTLINE_REACH_M = 140_000, 30_000, 60.0
 _VOXEL_M, _CRAMPED_VOXEL_M, _CRAMPED_M = 0.2, 0.1, 1.5
 
@@ -29,9 +30,7 @@ class Cloud:
     @classmethod
     def source(cls, points: np.ndarray) -> "Cloud":
         """Only a sample of it will be used, for which part of a scan is enough. A map needs all its points."""
-        cloud = cls(points, _SOURCE_POINTS if len(points) < _MAP_POINTS else len(points))
-        cloud.sample
-        return cloud
+        return cls(points, _SOURCE_POINTS if len(points) < _MAP_POINTS else len(points))
 
     @classmethod
     def target(cls, points: np.ndarray) -> "Cloud":
@@ -67,6 +66,15 @@ class Cloud:
     @cached_property
     def sample(self) -> np.ndarray:
         return self._sample_of(self.centroids)
+
+    def own_matches(self, count: int = SAMPLE_POINTS) -> np.ndarray:
+        return PlaneProblem(self.sample, self).match(np.eye(4), np.zeros(0), min(count, len(self.sample)))
+
+    @cached_property
+    def spacing(self) -> float:
+        """Between neighbouring returns near the sensor: the voxel size, if the scan was saved thinned."""
+        some = self.returns[:: len(self.returns) // 200 + 1]
+        return float(np.median(KDTree(self.returns).query(some, [3])[0])) if len(self.returns) < 8000 else 0.1
 
     def sample_within(self, other: "Cloud", T_other_self: np.ndarray) -> np.ndarray:
         """A sample of the part that a much smaller cloud covers."""

@@ -7,24 +7,30 @@ from functools import cached_property
 import numpy as np
 
 from bitloc.geometry.poses import invert, transform
-from bitloc.registration.diagnosis import SEEN, are_shifts
-from bitloc.registration.equations import NORMAL, RESIDUAL
+from bitloc.registration.diagnosis import FIRM, SEEN, are_shifts
+from bitloc.registration.equations import DISTANCE, NO_MATCH, NORMAL, RESIDUAL
 from bitloc.registration.pair import repeats
 from bitloc.registration.pair.cloud import Cloud, PlaneProblem
 from bitloc.registration.pair.outlines import Outline, OutlinedProblem, find_outlines
 from bitloc.registration.pair.prior import Prior
 from bitloc.registration.pair.sight import seen_empty
 from bitloc.registration.refine import MIN_MATCHES, Alignment, refine
-from bitloc.registration.steps import moved, screw_step, twist_in_frame
+from bitloc.registration.steps import moved, screw_step
 
-_ROUGH_POINTS = 400
+_ROUGH_POINTS, _FINE_POINTS = 400, 1800
 _WITNESSES = 600
-_SURE, _LEAST_AGREEMENT = 0.8, 0.35
+_SLENDER = 0.04  # a direction with less of the information rests on a few things, which may repeat
+
+# A fit this good is believed without the cost of tracing rays.
+_PLAIN_AGREEMENT, _PLAIN_OVERLAP = 0.8, 0.65
+_CHANCE_AGREEMENT, _SOUND_AGREEMENT = 0.25, 0.55
+_LEAST_SHARED, _EXCUSED = 0.22, 0.125  # points in conflict are excused in proportion to those that are shared
+# Any two scans share a floor. A direction is weak only if little else could have matched, a passing car aside.
+_LEAST_SHARED_WHEN_WEAK, _EXCUSED_WHEN_WEAK = 0.5, 0.04
 
 NO_OVERLAP = "the clouds do not overlap"
 UNSETTLED = "the search did not settle"
 DISAGREE = "the clouds disagree at the best pose found"
-_SLENDER = 0.04  # a direction with less of the information rests on a few things, which may repeat
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +52,21 @@ class Fit:
     @cached_property
     def inliers(self) -> np.ndarray:
         return abs(self.alignment.matches[RESIDUAL]) < self.pair.tolerance
+
+    @cached_property
+    def residuals(self) -> np.ndarray:
+        """Of the sampled points that lie on a surface, outlines aside."""
+        sampled = len(self.pair.planes.points)
+        return self.alignment.matches[RESIDUAL, :sampled][self.inliers[:sampled]]
+
+    @property
+    def overlap(self) -> float:
+        return len(self.residuals) / max(min(len(self.inliers), len(self.pair.planes.points)), 1)
+
+    def covariance(self, prior: np.ndarray) -> np.ndarray:
+        """Points that miss their surfaces have no weight in the solve, but are still a reason for doubt."""
+        measured = self.alignment.covariance(prior, doubt=max(1.0, _SOUND_AGREEMENT / self.agreement) ** 4)
+        return sum((line.uncertainty(self.pose) for line in self.outlines), measured)
 
     @cached_property
     def agreement(self) -> float:
@@ -74,14 +95,19 @@ class Fit:
     @cached_property
     def objection(self) -> str:
         """Why the pose is not to be believed, or ""."""
-        inliers = np.count_nonzero(self.inliers[: len(self.pair.planes.points)])
-        if inliers < max(MIN_MATCHES, 0.03 * len(self.pair.planes.points)) or self.agreement == 0:
+        least_ratio = self.alignment.diagnosis.ratios.min()
+        if len(self.residuals) < MIN_MATCHES or not self.agreement:
             return NO_OVERLAP
         if not self.alignment.settled:
             return UNSETTLED
-        if self.agreement > _SURE and self.alignment.diagnosis.ratios.min() > 8 * SEEN and inliers > 0.3 * len(self.inliers):
+        plain = self.agreement > _PLAIN_AGREEMENT and least_ratio > FIRM
+        if plain and self.overlap > _PLAIN_OVERLAP:
             return ""
-        return DISAGREE if self.agreement < _LEAST_AGREEMENT or self.conflict > 0.03 + 0.08 * self.agreement else ""
+        shared, weak = self.overlap / self.pair.fullest_overlap, least_ratio < SEEN
+        if shared < (_LEAST_SHARED_WHEN_WEAK if weak else _LEAST_SHARED / 4 if plain else _LEAST_SHARED):
+            return NO_OVERLAP
+        excused = _EXCUSED_WHEN_WEAK if weak else _EXCUSED * (max(shared, 0.25) if plain else shared)
+        return DISAGREE if self.agreement < _CHANCE_AGREEMENT or self.conflict > excused else ""
 
 
 class Pair:
@@ -93,6 +119,11 @@ class Pair:
         self.widths = tuple(max(width, 7 * target.noise) for width in (1.0, 0.5, 0.25, 0.1))
         self.tolerance = max(0.1, 3.5 * target.noise)
 
+    @cached_property
+    def fullest_overlap(self) -> float:
+        """That of the target with itself. Where its rings lie far apart, no plane can be fitted."""
+        return max(float(np.mean(self.target.own_matches(_ROUGH_POINTS)[DISTANCE] < NO_MATCH)), 0.1)
+
     def conflict(self, pose: np.ndarray, witnesses: int) -> float:
         """The share of both clouds' points that lie where the other saw empty space."""
         mine, theirs = self.planes.points[:witnesses], self.target.sample[:witnesses]
@@ -101,15 +132,23 @@ class Pair:
         return float(refuted / max(len(mine) + len(theirs), 1))
 
     def rough(self, start: np.ndarray) -> Alignment:
-        return refine(self.planes, start, start, self.widths[:3], [_ROUGH_POINTS] * 3)
+        return refine(
+            PlaneProblem(self.planes.points[:_ROUGH_POINTS], self.target),
+            start,
+            start,
+            self.widths[:3],
+            [_ROUGH_POINTS] * 3,
+        )
 
     def fit(self, start: np.ndarray, prior: np.ndarray) -> Fit:
         """The nearest fit to `start`, with weak directions held at `prior`."""
-        counts = [_ROUGH_POINTS] * 3 + [len(self.planes.points)]
+        counts = [_ROUGH_POINTS] * 3 + [_FINE_POINTS]
         alignment = refine(self.planes, start, prior, self.widths, counts)
-        if alignment.diagnosis.ratios.min() >= SEEN:
+        twists, ratios, _ = alignment.diagnosis
+        if ratios.min() >= FIRM:
             return Fit(self, alignment)
-        outlines = find_outlines(self.source, self.target, alignment.pose, alignment.slides)
+        doubtful = np.vstack([alignment.slides, twists[(ratios >= SEEN) & (ratios < FIRM)]])
+        outlines = find_outlines(self.source, self.target, alignment.pose, doubtful)
         return self._outlined(alignment, alignment.pose, prior, outlines)
 
     def along_posts(self, fit: Fit, prior: Prior, usual_period: Callable[[], float | None]) -> Fit:
@@ -123,15 +162,18 @@ class Pair:
         if not prior.is_wide:
             return replace(fit, period=period)
         shifts = repeats.shifts(repeats.unroll(transform(fit.pose, line.source), line.twist), target, period)
-        at_sensor = twist_in_frame(line.twist, moved(np.eye(4), np.append(-fit.pose[:3, 3], np.zeros(3))))
-        poses = [pose for shift in shifts if prior.allows(pose := moved(fit.pose, screw_step(shift * at_sensor)))]
+        slid = (moved(np.eye(4), screw_step(shift * line.twist)) @ fit.pose for shift in shifts)
+        landed = [Fit(self, self.rough(pose)) for pose in slid if prior.allows(pose)]
+        poses = [other.pose for other in landed if other.overlap > 0.3 * fit.overlap]
         disputes = [line.dispute(self.source, self.target, pose) for pose in poses]
         poses = [pose for pose, dispute in zip(poses, disputes, strict=True) if dispute < min(*disputes, 0.25) + 0.15]
         poses.sort(key=lambda pose: float(np.linalg.norm(pose[:3, 3] - prior.pose[:3, 3])))
         for pose in poses[:3]:
             chosen = self._outlined(fit.alignment, pose, prior.pose, outlines)
             if line in chosen.outlines:
-                return replace(chosen, repeats=[p @ invert(pose) @ chosen.pose for p in poses if p is not pose], period=period)
+                return replace(
+                    chosen, repeats=[p @ invert(pose) @ chosen.pose for p in poses if p is not pose], period=period
+                )
         return replace(fit, period=period)
 
     def _slender_outline(self, alignment: Alignment) -> list[Outline]:

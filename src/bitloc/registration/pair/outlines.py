@@ -14,9 +14,9 @@ from bitloc.registration.equations import DISTANCE, DOUBTFUL_TILT, RESIDUAL, put
 from bitloc.registration.pair.cloud import Cloud, PlaneProblem
 from bitloc.registration.pair.patches import MATCH_M
 from bitloc.registration.pair.sight import exposed, seen_empty
-from bitloc.registration.steps import twist_in_frame
+from bitloc.registration.steps import moved, screw_step, twist_in_frame
 
-MIN_POINTS = 10
+MIN_POINTS = 6
 _POINTS = 384  # each outline has this many matches, repeated if need be: `confirms` is its test, not their number
 _TILT = 0.002
 _AGREE_M = 0.1
@@ -47,14 +47,26 @@ class Outline:
     @cached_property
     def _tilts(self) -> np.ndarray:
         """A face across the twist is thin along it. The sides of a thing are deep, and say little."""
-        distances, near = self._tree.query(self.target, MIN_POINTS)
-        depths, close = np.einsum("nki,ni->nk", self.target[near] - self.target[:, None], self._normals), distances < 0.3
+        distances, near = self._tree.query(self.target, min(10, len(self.target)))
+        depths, close = (
+            np.einsum("nki,ni->nk", self.target[near] - self.target[:, None], self._normals),
+            distances < 0.3,
+        )
         return _TILT + DOUBTFUL_TILT * (depths**2 * close).sum(axis=1) / close.sum(axis=1) / _AGREE_M**2
 
     def match(self, pose: np.ndarray) -> np.ndarray:
         levers = self.source @ pose[:3, :3].T
         partners = self._tree.query(levers + pose[:3, 3], distance_upper_bound=MATCH_M)[1]
         return _as_matches(levers, pose, partners, self.target, self._normals, self._tilts)
+
+    @cached_property
+    def _unit_twist(self) -> np.ndarray:
+        """Scaled to move the points a metre."""
+        velocities = self.twist[:3] + np.cross(self.twist[3:], self.target)
+        return self.twist / np.sqrt(np.square(velocities).sum(axis=1).mean())
+
+    def slid(self, pose: np.ndarray, metres: float) -> np.ndarray:
+        return moved(np.eye(4), screw_step(metres * self._unit_twist)) @ pose
 
     def agreeing(self, pose: np.ndarray) -> np.ndarray:
         """The source's points that have a partner at this pose."""
@@ -71,13 +83,16 @@ class Outline:
         agreeing = self.agreeing(pose)
         if len(agreeing) < max(MIN_POINTS, 0.25 * len(self.source)):
             return False
+        # Rain agrees with rain at any pose. A thing must lose its partner when it is slid away.
+        by_chance = np.mean([len(self.agreeing(self.slid(pose, metres))) for metres in (-0.4, 0.4)])
+        if len(agreeing) - by_chance < 2.4 * np.sqrt(len(agreeing) + by_chance):
+            return False
         return bool(np.linalg.norm(np.subtract(*np.percentile(agreeing, (97, 3), axis=0))) > _LEAST_SPREAD_M)
 
     def uncertainty(self, pose: np.ndarray) -> np.ndarray:
         """A 6×6 covariance: a thing's outline changes with the viewpoint, and a few points find it only roughly."""
-        twist = twist_in_frame(self.twist, make_pose(np.eye(3), -pose[:3, 3]))
-        speeds = np.square(self.twist[:3] + np.cross(self.twist[3:], self.target)).sum(axis=1).mean()
-        return np.outer(twist, twist) / speeds * (0.005**2 + 0.08**2 / max(len(self.agreeing(pose)), 1))
+        twist = twist_in_frame(self._unit_twist, make_pose(np.eye(3), -pose[:3, 3]))
+        return np.outer(twist, twist) * (0.005**2 + 0.08**2 / max(len(self.agreeing(pose)), 1))
 
 
 class OutlinedProblem:
@@ -93,7 +108,7 @@ class OutlinedProblem:
 
 
 def find_outlines(source: Cloud, target: Cloud, pose: np.ndarray, twists: np.ndarray) -> list[Outline]:
-    """For twists at the source's sensor, the outlines of those that expose enough of both clouds, translations first."""
+    """For twists at the source's sensor, the outlines of those that expose enough of both clouds."""
     twists = twist_in_frame(twists, make_pose(pose[:3, :3].T, np.zeros(3)))
     shifts, turns = twists[are_shifts(twists)], twists[~are_shifts(twists)]
     shifts /= np.linalg.norm(shifts[:, :3], axis=1, keepdims=True)
@@ -114,7 +129,7 @@ def _standing_out(cloud: Cloud, twist: np.ndarray) -> np.ndarray:
     if len(points) < MIN_POINTS:
         return points[:0]
     gaps = KDTree(points).query(points, [3])[0][:, 0]
-    return points[gaps < 0.25 + 0.02 * np.linalg.norm(points, axis=1)]
+    return points[gaps < max(0.25, 1.5 * cloud.spacing) + 0.02 * np.linalg.norm(points, axis=1)]
 
 
 def _along_structure(cloud: Cloud, shifts: np.ndarray) -> np.ndarray:

@@ -18,12 +18,13 @@ from bitloc.registration.pair.cells import LEVELS, Cells, block_key, gather, nea
 MATCH_M = 1.0
 """How far a point looks for a surface."""
 MIN_POINTS = 6
-_MIN_FILL = 5  # octants of 64: one line crosses about five
+_MIN_FILL = 5  # octants of 64: a short line crosses four
 _SHEET_FILL = 14  # a whole plane fills sixteen or more, and a ring that bends round a corner about ten
 _GRAZING = 0.05
-_LEAST_NOISE_M = 0.012  # no real surface is flatter, and a curved one must still pass
-_PROBES = 160
-_ROUGHEST, _ROUGH_TILT = 0.6, 0.035
+# Foliage, rock and corners are thicker than noise explains. Their normals err together, however many points they have.
+_ROUGH_TILT, _ROUGHEST = 0.035, 0.6
+_LEAST_NOISE_M, _MOST_NOISE_M = 0.012, 0.1  # no real surface is flatter, and a curved one must still pass
+_PROBES = 128
 
 # A patch is a float32 row: normal, mean, and the variance of the normal, or one of these in its place.
 _MEAN, _TILT, _SURFACE, _NAME = 3, 6, 7, 10
@@ -49,15 +50,12 @@ def fit_patch(total: np.ndarray, filled: int, half_width: float, noise: float) -
     mean, covariance = scatter(total)
     (thin, wide, _), axes = eigen(covariance)
     thin = max(thin, 0.0) * total[0] / (total[0] - 3)
+    if wide < (0.3 * half_width) ** 2:
+        return ZERO, ZERO, 0.0, _TOO_SMALL
     if thin > (1.5 * noise) ** 2:
-        if wide < (0.3 * half_width) ** 2:
-            return ZERO, ZERO, 0.0, _TOO_SMALL
-        if thin < _ROUGHEST * wide:
-            return axes[0], mean, math.sqrt(thin), _ROUGH_TILT * thin / wide
-        return ZERO, ZERO, 0.0, _NOT_FLAT
+        return axes[0], mean, math.sqrt(thin), _ROUGH_TILT * thin / wide if thin < _ROUGHEST * wide else _NOT_FLAT
     # All points of one ring lie in a plane through the sensor, whatever they hit.
-    ring = abs(dot(axes[0], unit(mean))) < _GRAZING and filled < _SHEET_FILL
-    if ring or wide < (0.3 * half_width) ** 2 or wide < 16 * thin:
+    if wide < 16 * thin or (abs(dot(axes[0], unit(mean))) < _GRAZING and filled < _SHEET_FILL):
         return ZERO, ZERO, 0.0, _TOO_SMALL
     return axes[0], mean, math.sqrt(thin), max(thin, noise**2 / 4) / (wide * min(total[0], 3.0 * filled))
 
@@ -68,15 +66,15 @@ def range_noise(cells: Cells) -> float:
 
     Noise along a ray hardly thickens ground that the ray grazes, so patches count by how squarely they are seen.
     """
-    table, rows, sums, octants, finest, voxel = cells
+    table, keys, sums, octants, finest, voxel = cells
     total, votes, weight = np.empty(10), np.zeros(200), 0.0
     for probe in range(_PROBES if finest > 1 else 0):
         cell = 1 + int((probe * 0.6180339887) % 1.0 * (finest - 1))
         for level in range(LEVELS - 1 if sums[cell, 0] > 0 else 0):
             block = block_key(scaled(row_at(sums, cell, 1), 1 / sums[cell, 0]), level, voxel)
-            filled = gather(table, rows, sums, octants, block, total)
-            normal, mean, thickness, tilt = fit_patch(total, filled, voxel * (1 << level), 0.1)
-            if tilt > 0 and thickness < 0.15:
+            filled = gather(table, keys, sums, octants, block, total)
+            normal, mean, thickness, tilt = fit_patch(total, filled, voxel * (1 << level), _MOST_NOISE_M)
+            if tilt > 0 and thickness < 1.5 * _MOST_NOISE_M:
                 facing = max(abs(dot(normal, unit(mean))), 0.3)
                 votes[min(int(thickness / facing * 1000), len(votes) - 1)] += facing**2
                 weight += facing**2
@@ -85,7 +83,7 @@ def range_noise(cells: Cells) -> float:
     while below < 0.4 * weight:
         millimetres += 1
         below += votes[millimetres]
-    return max((millimetres + 1) / 1000, _LEAST_NOISE_M)
+    return min(max((millimetres + 1) / 1000, _LEAST_NOISE_M), _MOST_NOISE_M)
 
 
 @kernel
@@ -93,7 +91,7 @@ def match_patches(
     cells: Cells, noise: float, cache: tuple, memory: tuple, points: np.ndarray, pose: np.ndarray, count: int
 ) -> np.ndarray:
     """Match the first `count` points. Each keeps its patch for as long as it stays in the same smallest block."""
-    table, rows, sums, octants, _, voxel = cells
+    table, keys, sums, octants, _, voxel = cells
     (cached, patches), (blocks, found) = cache, memory
     matches, total = room_for_matches(count), np.empty(10)
     rotation, position = block_at(pose, 0, 0), (pose[0, 3], pose[1, 3], pose[2, 3])
@@ -102,7 +100,7 @@ def match_patches(
         block = block_key(point, 0, voxel)
         if block != blocks[p]:
             blocks[p] = block
-            _look_up(table, rows, sums, octants, voxel, noise, cached, patches, point, total, found, p)
+            _look_up(table, keys, sums, octants, voxel, noise, cached, patches, point, total, found, p)
         # On a curved wall the normal holds at the patch's mean, which lies off the surface. So the lever goes to the
         # mean, and the residual is taken from the surface point.
         away, lever = plus(point, row_at(found, p, _SURFACE), -1.0), plus(row_at(found, p, _MEAN), position, -1.0)
@@ -114,7 +112,7 @@ def match_patches(
 
 @inline
 def _look_up(
-    table: np.ndarray, rows: np.ndarray, sums: np.ndarray, octants: np.ndarray, voxel: float, noise: float,
+    table: np.ndarray, keys: np.ndarray, sums: np.ndarray, octants: np.ndarray, voxel: float, noise: float,
     cached: np.ndarray, patches: np.ndarray, place: Vector, total: np.ndarray, found: np.ndarray, p: int,
 ) -> None:  # fmt: skip
     """Fill row p of `found` for the surface nearest a place."""
@@ -122,7 +120,7 @@ def _look_up(
     top, filled, block = LEVELS - 1, 0, 0
     while True:  # from empty space, hop to the nearest centroid of ever smaller cells
         block = block_key(place, 0, voxel)
-        filled = gather(table, rows, sums, octants, block, total)
+        filled = gather(table, keys, sums, octants, block, total)
         if total[0] > 0:
             break
         level, hopped = 0, False
@@ -130,7 +128,7 @@ def _look_up(
             level += 1
             if level > top or voxel * (1 << level) > MATCH_M:
                 return
-            place, hopped = nearest_centroid(table, rows, sums, block_key(place, level, voxel), place)
+            place, hopped = nearest_centroid(table, keys, sums, block_key(place, level, voxel), place)
         top = level - 1 if top == level else level
     surface = scaled((total[1], total[2], total[3]), 1 / total[0])
 
@@ -140,14 +138,14 @@ def _look_up(
         block = block_key(surface, level, voxel)
         slot = _slot(block)
         if cached[slot] != block:
-            filled = gather(table, rows, sums, octants, block, total)
+            filled = gather(table, keys, sums, octants, block, total)
             normal, mean, _, tilt = fit_patch(total, filled, voxel * (1 << level), noise)
             cached[slot], patches[slot, _TILT] = block, tilt
             put_row(patches, slot, 0, normal)
             put_row(patches, slot, _MEAN, mean)
         normal, mean, tilt = row_at(patches, slot, 0), row_at(patches, slot, _MEAN), float(patches[slot, _TILT])
         level += 1
-    if tilt > 0 and (tilt > 0.002 or abs(dot(normal, plus(surface, mean, -1.0))) < 4 * noise):
+    if tilt > 0 and (tilt > _ROUGH_TILT / 16 or abs(dot(normal, plus(surface, mean, -1.0))) < 4 * noise):
         put_row(found, p, 0, normal)
         put_row(found, p, _MEAN, mean)
         put_row(found, p, _SURFACE, surface)

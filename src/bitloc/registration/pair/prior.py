@@ -12,7 +12,7 @@ from bitloc.registration.pair.patches import MATCH_M
 from bitloc.registration.steps import moved, screw_step, step_between
 
 _NO_IDEA = np.diag([10.0**2] * 3 + [1.0] * 3)
-_ROUGH_IDEA = np.diag([3.0**2] * 3 + [0.5**2] * 3)
+_ROUGH_IDEA = np.diag([2.0**2] * 3 + [0.35**2] * 3)
 _SLACK = np.array([0.1] * 3 + [0.02] * 3)  # a rough pose this far outside the bounds may yet be refined into them
 
 
@@ -25,7 +25,7 @@ class Prior:
     bounds: Bounds | None
     guessed: bool
     stated: bool
-    """Whether the covariance is the user's."""
+    """Whether poses beyond the covariance are ruled out."""
     T_target_local: np.ndarray
     T_local_source: np.ndarray
 
@@ -57,14 +57,17 @@ class Prior:
         """T_target_source."""
         return self.T_target_local @ pose @ self.T_local_source
 
-    def allows(self, pose: np.ndarray) -> bool:
-        """Within the bounds, and within three deviations along the way from the guess."""
-        if self.bounds and (abs(self._excess(pose)) > _SLACK).any():
+    def allows(self, pose: np.ndarray, slides: np.ndarray | None = None) -> bool:
+        """Within the bounds, after any slide, and within three deviations of a guess that has some."""
+        clamped = None if slides is None else self.clamped(pose, slides)
+        if (abs(self._excess(pose if clamped is None else clamped)) > _SLACK).any():
             return False
-        away = pose[:3, 3] - self.pose[:3, 3]
-        distance = float(np.linalg.norm(away))
-        reach = 3 * np.sqrt(away @ self.covariance[:3, :3] @ away) / max(distance, 1e-9)
-        return not self.stated or distance <= reach + _SLACK[0]
+        step = step_between(self.pose, pose)
+        for at in (slice(3), slice(3, 6)) if self.stated else ():
+            size = np.linalg.norm(step[at]) + 1e-9
+            if size > 3 * np.sqrt(step[at] @ self.covariance[at, at] @ step[at]) / size + _SLACK[at][0]:
+                return False
+        return True
 
     def clamped(self, pose: np.ndarray, slides: np.ndarray) -> np.ndarray | None:
         """The pose slid into the bounds along the weak twists, or None if that moves nothing."""

@@ -10,7 +10,6 @@ from bitloc.errors import BitlocError
 from bitloc.geometry.scan import Scan, as_points
 from bitloc.jit import side_by_side
 from bitloc.registration.diagnosis import WeakDirection
-from bitloc.registration.equations import RESIDUAL
 from bitloc.registration.pair.bounds import Bounds
 from bitloc.registration.pair.cloud import Cloud
 from bitloc.registration.pair.dictionary import StructureDictionary, describe
@@ -43,25 +42,27 @@ def register(
     guess = None if guess is None else checked_guess(guess)
     covariance = None if guess_covariance is None else checked_covariance(guess_covariance)
     known = StructureDictionary(dictionary) if isinstance(dictionary, str | os.PathLike) else dictionary
-    moving, fixed = side_by_side(lambda: Cloud.source(as_points(source)), lambda: Cloud.target(as_points(target)), threads)
+    moving, fixed = side_by_side(
+        lambda: Cloud.source(as_points(source)), lambda: Cloud.target(as_points(target)), threads
+    )
     prior = Prior.of(moving, fixed, guess, covariance, bounds)
     for name, cloud in (("source", moving), ("target", fixed)):
-        if len(cloud.centroids) < MIN_MATCHES:
+        if cloud.cells.finest <= MIN_MATCHES:
             return _failure(prior, f"the {name} has too few valid points, or is too small (lengths are in metres)")
 
     pair = Pair(moving, fixed, prior.pose if prior.guessed else None)
     planes = cache(lambda: find_planes(fixed))
 
-    def finish(fit: Fit) -> Fit:
-        if not prior.is_wide and not known:
-            return fit
-        return pair.along_posts(fit, prior, lambda: known.period(describe(*layout(planes()), None)) if known else None)
+    def usual_period() -> float | None:
+        return known.period(describe(*layout(planes()), None)) if known else None
 
-    if prior.guessed:
-        fit = pair.fit(prior.pose, prior.pose)
-        fits = [fit if fit.objection else finish(fit)]
+    fits = [pair.fit(prior.pose, prior.pose)]
+    if prior.guessed and not fits[0].objection:
+        fits = [pair.along_posts(fits[0], prior, usual_period)] if prior.is_wide or known else fits
     else:
-        fits = search(pair, find_planes(moving), planes(), prior, finish)
+        # A guess that led nowhere is only further off than it claimed, and still rules out distant look-alikes.
+        wide = replace(prior, stated=True) if prior.guessed else prior
+        fits = search(fits[0], find_planes(moving), planes(), wide, usual_period) or fits
     if fits[0].objection:
         return _failure(prior, fits[0].objection)
     result = _success(prior, fits)
@@ -83,7 +84,7 @@ def _failure(prior: Prior, reason: str) -> Registration:
 def _success(prior: Prior, fits: list[Fit]) -> Registration:
     fit = fits[0]
     alignment, weak = fit.alignment, fit.alignment.diagnosis.weak(fit.pose[:3, 3])
-    covariance = sum((line.uncertainty(fit.pose) for line in fit.outlines), alignment.covariance(prior.covariance))
+    covariance = fit.covariance(prior.covariance)
     clamped = prior.clamped(fit.pose, alignment.slides) if weak else None
     pose = fit.pose if clamped is None else clamped
     others = [*fit.repeats, *(other for rival in fits[1:] for other in (rival.pose, *rival.repeats))]
@@ -93,8 +94,6 @@ def _success(prior: Prior, fits: list[Fit]) -> Registration:
     if fit.repeats:
         axis = step_between(fit.pose, fit.repeats[0])[:3]
         weak += (WeakDirection("translation", axis / np.linalg.norm(axis), 1.0, repeats=True),)
-    sampled = len(fit.pair.planes.points)
-    on_surface = alignment.matches[RESIDUAL, :sampled][fit.inliers[:sampled]]
     iterations, stop, jacobi = alignment.solver
     return Registration(
         prior.in_clouds(pose),
@@ -105,8 +104,8 @@ def _success(prior: Prior, fits: list[Fit]) -> Registration:
         period=fit.period,
         clamped=clamped is not None,
         guessed=prior.guessed,
-        overlap=len(on_surface) / sampled,
-        rms=float(np.sqrt(on_surface @ on_surface / max(len(on_surface), 1))),
+        overlap=fit.overlap,
+        rms=float(np.sqrt(fit.residuals @ fit.residuals / len(fit.residuals))),
         noise=fit.pair.target.noise,
         information=alignment.information,
         solver=SolverReport(

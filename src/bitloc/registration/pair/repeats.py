@@ -19,7 +19,8 @@ def unroll(points: np.ndarray, twist: np.ndarray) -> tuple[np.ndarray, np.ndarra
     for _ in range(4 if np.linalg.norm(spin) > 1e-4 else 1):
         amount = section @ ahead / np.maximum((twist[:3] + np.cross(spin, section)) @ ahead, 0.5)
         halfway = Rotation.from_rotvec(-amount[:, None] / 2 * spin)
-        section = halfway.apply(halfway.apply(section) - amount[:, None] * twist[:3])
+        chord = amount * np.sinc(amount * np.linalg.norm(spin) / (2 * np.pi))
+        section = halfway.apply(halfway.apply(section) - chord[:, None] * twist[:3])
         along += amount
     return along, section
 
@@ -39,7 +40,10 @@ def period(along: np.ndarray) -> float | None:
     gaps = (posts[:, None] - posts).ravel()
     multiples = np.round(gaps / (peaks[0] * _BIN_M))
     fits = (abs(gaps - multiples * peaks[0] * _BIN_M) < 0.3) & (multiples > 0)
-    return float(gaps[fits] @ multiples[fits] / (multiples[fits] @ multiples[fits])) if fits.any() else None
+    # Posts ahead show one face and posts behind the other, so a gap across the sensor is short by their depth.
+    one_side = fits & (np.outer(posts, posts).ravel() > 0)
+    fits = one_side if one_side.any() else fits
+    return float(np.median(gaps[fits] / multiples[fits])) if fits.any() else None
 
 
 def shifts(

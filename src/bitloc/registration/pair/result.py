@@ -7,6 +7,8 @@ import numpy as np
 
 from bitloc.registration.diagnosis import WeakDirection, schur_complements
 
+_ALL_SEEN = "All six directions are constrained."
+
 
 @dataclass(frozen=True)
 class SolverReport:
@@ -55,17 +57,23 @@ class Registration:
         return bool(self.candidates)
 
     def __str__(self) -> str:
-        rows = "\n".join("  " + " ".join(f"{value + 0.0:12.6f}" for value in row.round(6)) for row in self.T_target_source)
+        rows = "\n".join(
+            "  " + " ".join(f"{value + 0.0:12.6f}" for value in row.round(6)) for row in self.T_target_source
+        )
         if not self.converged:
             return f"No pose: {self.reason}."
         shift, turn = (np.sqrt(np.linalg.eigvalsh(self.covariance[at, at])[-1]) for at in (slice(3), slice(3, 6)))
         lines = [
             f"T_target_source:\n{rows}",
             f"{self.overlap:.0%} of the source lies on the target's surfaces, within {100 * self.rms:.1f} cm (RMS).",
-            *(self.findings() or ["All six directions are constrained."]),
+            *(self.findings() or [_ALL_SEEN]),
             f"Deviation: at most {shift:.3f} m and {np.degrees(turn):.2f} deg.",
         ]
         return "\n".join(lines + [f"Scene: {self.scene}."] * bool(self.scene))
+
+    def diagnosis(self) -> str:
+        """The weak directions alone, as suits a scan that was registered to itself."""
+        return "\n".join(f"{describe(weak)} is unconstrained." for weak in self.weak) or _ALL_SEEN
 
     def findings(self) -> list[str]:
         """A sentence for each thing that the clouds leave open."""

@@ -6,17 +6,21 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from bitloc.geometry.poses import transform
-from bitloc.registration.pair.fitting import Fit, Pair
+from bitloc.registration.pair.fitting import Fit
 from bitloc.registration.pair.prior import Prior
 from bitloc.registration.pair.structure import Planes, corner_starts, heading_starts, off_floor
 from bitloc.registration.steps import apart, best_distinct, step_between, travel
 
 _APPROACHED, _FITTED = 16, 5
+_LUCKY_AGREEMENT, _LUCKY_CONFLICT = 0.33, 0.065
 _DISTINCT_M, _DISTINCT_DEG = 0.5, 5.0
 
 
-def search(pair: Pair, mine: Planes, theirs: Planes, prior: Prior, finish: Callable[[Fit], Fit]) -> list[Fit]:
-    """Fits that are about equally good, that nearest the prior first. If none is sound, the least bad one."""
+def search(
+    first: Fit, mine: Planes, theirs: Planes, prior: Prior, usual_period: Callable[[], float | None]
+) -> list[Fit]:
+    """The sound fits that are about equally good, that nearest the prior first. `first` is the fit from the prior."""
+    pair = first.pair
     tree, witnesses = KDTree(pair.target.centroids), off_floor(pair.planes.points, mine)[:400]
 
     def support(pose: np.ndarray, reach: float = 0.3) -> float:
@@ -32,17 +36,19 @@ def search(pair: Pair, mine: Planes, theirs: Planes, prior: Prior, finish: Calla
     starts = best([*corners, *heading_starts(pair.source, mine, pair.target, theirs, 6)], _APPROACHED, 0.7)
     starts = best([pair.rough(start).pose for start in [corners[0], *starts]], _FITTED, 0.3)
 
-    fits: list[Fit] = []
-    for start in [prior.pose, *starts]:
+    fits = [first]
+    for start in starts:
         fit = pair.fit(start, start)
-        if len(fit.alignment.diagnosis.weak_twists) and start is not prior.pose:
-            # Nothing supports where the start happened to lie along those directions.
+        if len(fit.alignment.slides):  # nothing supports where the start happened to lie along those directions
             held = pair.fit(fit.pose, prior.pose)
             fit = fit if held.objection else held
-        fits.append(fit if fit.objection else finish(fit))
-    sound = [fit for fit in fits if not fit.objection and (not prior.bounds or prior.allows(fit.pose) or len(fit.alignment.diagnosis.weak_twists))]
+        # The best of many starts can agree by luck, so must do better than the one from the prior.
+        if not fit.objection and fit.agreement > _LUCKY_AGREEMENT and fit.conflict < _LUCKY_CONFLICT:
+            fits.append(fit)
+    sound = [pair.along_posts(fit, prior, usual_period) for fit in fits if not fit.objection]
+    sound = [fit for fit in sound if prior.allows(fit.pose, fit.alignment.slides)]
     if not sound:
-        return fits[:1]
+        return []
 
     supports = np.array([max(map(support, [fit.pose, *fit.repeats])) for fit in sound])
     disputes = np.array([fit.dispute for fit in sound]) + np.where(supports < 0.5 * supports.max(), np.inf, 0.0)

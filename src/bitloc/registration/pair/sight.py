@@ -48,8 +48,8 @@ def look(points: np.ndarray, viewpoint: Vector, look_at: int) -> tuple[np.ndarra
         u, v, distance = _pixel(plus(point, viewpoint, -1.0))
         if 1e-3 < distance < 1e6 and dot(point, point) > 0:
             rays[ray, 0], rays[ray, 1], rays[ray, 2] = u, v, distance
-            row, column = np.uint32(int(v) + _WINDOW), np.uint32(int(u) + _WINDOW)
-            image[row, column] = ray if distance < rays[np.uint32(image[row, column]), 2] else image[row, column]
+            i, j = np.uint32(int(v) + _WINDOW), np.uint32(int(u) + _WINDOW)
+            image[i, j] = ray if distance < rays[np.uint32(image[i, j]), 2] else image[i, j]
     for row in range(len(image)):
         for column in range(_WINDOW):
             image[row, column] = image[row, column + _COLUMNS]
@@ -63,6 +63,11 @@ def _is_empty(image: np.ndarray, rays: np.ndarray, noise: float, place: Vector) 
     if not 0.3 < distance < 1e6:
         return False
     clear, row, column = 1.008 * distance + 0.04 + 4 * noise, int(v) + _WINDOW, int(u) + _WINDOW
+    for ray in (image[row, column], image[row - 1, column], image[row + 1, column], image[row + 2, column]):
+        if ray:  # most places lie on a surface, and the first ray met shows it
+            if rays[ray, 2] < clear:
+                return False
+            break
     # Squared angles to the nearest ray in each quarter, negative where that ray stops short.
     a = b = c = d = np.inf
     for ring in range(1, _WINDOW + 1):

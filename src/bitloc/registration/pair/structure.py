@@ -10,7 +10,7 @@ from bitloc.geometry.poses import invert, levelling_rotation, make_pose, transfo
 from bitloc.geometry.voxels import thin
 from bitloc.registration import correlation
 from bitloc.registration.equations import DISTANCE, NO_MATCH, NORMAL
-from bitloc.registration.pair.cloud import Cloud, PlaneProblem
+from bitloc.registration.pair.cloud import Cloud
 from bitloc.registration.steps import best_distinct
 
 _PARALLEL = np.cos(np.radians(10))
@@ -34,10 +34,11 @@ class Planes(NamedTuple):
 
 def find_planes(cloud: Cloud) -> Planes:
     """RANSAC, in which each fitted patch is a ready-made hypothesis."""
-    matches = PlaneProblem(cloud.sample, cloud).match(np.eye(4), np.zeros(0), len(cloud.sample))
+    matches = cloud.own_matches()
     flat = matches[DISTANCE] < NO_MATCH
     points, facing = cloud.sample[flat], matches[NORMAL : NORMAL + 3, flat].T.astype(float)
-    band, least, found = max(0.05, 3 * cloud.noise), min(50, max(len(cloud.sample) // 60, 12)), []
+    band, least = max(0.05, 3 * cloud.noise), min(50, max(len(cloud.sample) // 60, 12))
+    found: list[tuple] = []
     while len(found) < _MAX_PLANES and len(points) >= least:
         seeds, offsets = facing[:_SEEDS], np.einsum("ij,ij->i", facing[:_SEEDS], points[:_SEEDS])
         on = (abs(seeds @ points.T - offsets[:, None]) < 2 * band) & (abs(seeds @ facing.T) > _PARALLEL)
@@ -95,15 +96,15 @@ def heading_starts(source: Cloud, mine: Planes, target: Cloud, theirs: Planes, c
         T_level_target, standing = _stand(target.centroids, theirs, base)
         if len(standing) < 16:
             continue
-        low, high = np.percentile(standing, (1, 99), axis=0)
-        step = max(min(target.extent / 14, 1.0), 0.2, (high - low).max() / (_MAX_WINDOWS * correlation.WINDOW))
+        low, high = np.percentile(standing, (2, 98), axis=0)
+        step = max(min(target.extent / 12, 1.25), 0.2, (high - low).max() / (_MAX_WINDOWS * correlation.WINDOW))
         low, high = np.minimum(low, T_level_target[:3, 3]), np.maximum(high, T_level_target[:3, 3])
         standing = standing[((standing > low - step) & (standing < high + step)).all(axis=1)]
         T_field_level = make_pose(np.eye(3), (correlation.WINDOW + 2) * step - low)
         field = correlation.paint_field(transform(T_field_level, standing), np.ones(len(standing)), step)
         stride = (correlation.WINDOW - 1) * step
-        spots = product(*(np.arange(low[axis], high[axis] + stride, stride) for axis in (0, 1)), [0.0])
-        windows = T_field_level @ make_pose(np.eye(3)[None].repeat(len(spots := np.array(list(spots))), 0), spots)
+        spots = np.array(list(product(*(np.arange(low[n], high[n] + stride, stride) for n in (0, 1)), [0.0])))
+        windows = T_field_level @ make_pose(np.tile(np.eye(3), (len(spots), 1, 1)), spots)
         for own in mine.directions(2):
             T_level_source, points = _stand(source.sample, mine, own)
             points = points[thin(points * (1, 1, 0.3), step, 0.0, np.inf, len(points))[:192]]
@@ -130,11 +131,14 @@ def _stand(points: np.ndarray, planes: Planes, base: int) -> tuple[np.ndarray, n
 
 
 def layout(planes: Planes) -> tuple[float | None, float | None]:
-    """The angle in radians at the largest corner, and the widest gap between large planes that face each other."""
+    """The angle in radians at the largest corner, and the width: the larger side of the smallest cross-section.
+
+    That is the same from anywhere in a passage, which its length and its largest wall are not.
+    """
     cosines = planes.normals @ planes.normals.T
     weight = np.sqrt(np.outer(planes.sizes, planes.sizes))
     corners, facing = weight * (abs(cosines) < _PARALLEL), weight * (cosines < -_PARALLEL)
     gaps = -np.add.outer(planes.offsets, planes.offsets)
     angle = float(np.arccos(abs(cosines.flat[corners.argmax()]))) if corners.any() else None
-    facing *= gaps > 0.1
-    return angle, float(gaps[facing > 0.4 * facing.max()].max()) if facing.any() else None
+    gaps = np.sort(gaps[np.triu((facing > 0.3 * facing.max(initial=0)) & (gaps > 0.1))])
+    return angle, float(gaps[:2][-1]) if len(gaps) else None

@@ -1,0 +1,45 @@
+"""One pose, or one covariance, in a text file."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from bitloc.errors import BitlocError
+from bitloc.geometry.poses import make_pose
+from bitloc.io.tables import read_table, read_text
+from bitloc.io.trajectories import read_trajectory
+
+_POSE_FORMS = "a 4×4 or 3×4 matrix, x y z qx qy qz qw, one TUM line, or the JSON of `bitloc register`"
+
+
+def read_pose(path: Path) -> np.ndarray:
+    values = _numbers(path, "T_target_source")
+    if values.shape in ((4, 4), (3, 4), (1, 16), (1, 12), (16, 1), (12, 1)):
+        return np.vstack([values.reshape(-1, 4), (0, 0, 0, 1)])[:4]
+    if values.shape == (1, 8):
+        return read_trajectory(path).poses[0]
+    if values.shape == (1, 7) and abs(np.linalg.norm(values[0, 3:]) - 1) < 0.1:
+        w_first = any(re.search(r"w\b.*x\b.*y\b.*z$", " ".join(names)) for names in read_table(path).headers)
+        return make_pose(Rotation.from_quat(np.roll(values[0, 3:], -w_first)).as_matrix(), values[0, :3])
+    raise BitlocError(f"{path} holds {len(values)} rows of {values.shape[1]} numbers. A pose is {_POSE_FORMS}.")
+
+
+def read_covariance(path: Path) -> np.ndarray:
+    values = _numbers(path, "covariance")
+    if values.size != 36:
+        raise BitlocError(f"{path} holds {values.size} numbers. A covariance is a 6×6 matrix: x, y, z, then rotations.")
+    return values.reshape(6, 6)
+
+
+def _numbers(path: Path, key: str) -> np.ndarray:
+    if (text := read_text(path).lstrip()).startswith(("{", "[")):
+        try:
+            parsed = json.loads(text)
+            return np.atleast_2d(np.array(parsed[key] if isinstance(parsed, dict) else parsed, np.float64))
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise BitlocError(f"{path} is neither a JSON array of numbers nor an object with {key!r}.") from error
+    table = read_table(path)
+    return table.numbers(range(table.width)) if table.rows else np.zeros((0, 0))
