@@ -6,10 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import bitloc
 from bitloc.cli.main import main
+from bitloc.geometry.poses import invert, transform
+from bitloc.io.clouds import write_cloud
+from bitloc.io.matrices import read_pose
+from bitloc.simulation import simulate
 
 
 def python(code, *arguments):
@@ -94,3 +99,72 @@ def test_a_mistake_is_explained_and_changes_nothing(town, capsys, monkeypatch, a
     printed = capsys.readouterr()
     assert message in printed.err and not printed.out
     assert {file: file.stat().st_mtime_ns for file in town.rglob("*")} == before
+
+
+@pytest.fixture(scope="module")
+def tunnel(tmp_path_factory):
+    """Two scans of a bare tunnel, and the pose between them."""
+    folder, drive = tmp_path_factory.mktemp("tunnel"), simulate("tunnel", 4, length=30, spacing=1.0, skew=False)
+    drive.save(folder)
+    poses = drive.trajectory.poses
+    return folder / "scans/000003.pcd", folder / "scans/000002.pcd", invert(poses[2]) @ poses[3]
+
+
+def register(capsys, *arguments):
+    return main(["register", *map(str, arguments)]), *capsys.readouterr()
+
+
+@pytest.mark.parametrize("suffix", [".pcd", ".ply"])
+def test_register_explains_itself_and_writes_the_aligned_cloud(tunnel, tmp_path, capsys, suffix):
+    (source, target, truth), guess, aligned = tunnel, tmp_path / "guess.txt", tmp_path / f"aligned{suffix}"
+    np.savetxt(guess, truth)
+    status, words, _ = register(capsys, source, target, "--guess", guess, "-o", aligned)
+    assert status == 0 and re.search(r"translation along 1.00 \S+ \S+ is unconstrained; kept at your guess", words)
+    fit = json.loads(register(capsys, source, target, "--guess", guess, "--json")[1])
+    assert fit["converged"] and fit["findings"][0] in words and fit["weak"][0]["kind"] == "translation"
+    assert np.allclose(fit["T_target_source"], truth, atol=0.01) and fit["schur_translation"]["eigenvalue_ratio"] > 100
+    before, after = bitloc.read_scan(source), bitloc.read_scan(aligned)
+    assert np.allclose(after.points, transform(np.array(fit["T_target_source"]), before.points), atol=1e-4)
+    assert np.array_equal(after.intensity, before.intensity)
+    assert "is unconstrained." in register(capsys, source)[1]
+    bounded = register(capsys, source, target, "--guess", guess, "--vehicle", 0.4, 30, 2, "--gyro", 0, 0, 0, 0.1, 1)[1]
+    assert "0.400000" in bounded
+
+
+@pytest.mark.parametrize("suffix", [".pcd", ".ply"])
+def test_a_cloud_in_map_coordinates_keeps_its_millimetres(tmp_path, suffix):
+    points = np.random.default_rng(0).normal((5e5, 5.4e6, 300), 10, (50, 3))
+    write_cloud(tmp_path / f"map{suffix}", bitloc.Scan(points))
+    assert np.array_equal(bitloc.read_scan(tmp_path / f"map{suffix}").points, points)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0 -1 0 1.5\n1 0 0 2\n0 0 1 3\n0 0 0 1\n", "\ufeff0;-1;0;1,5\r\n1;0;0;2\r\n0;0;1;3\r\n",
+        "# KITTI\n0,-1,0,1.5,1,0,0,2,0,0,1,3", "1.5 2 3 0 0 0.70711 0.70711", "17.2 1.5 2 3 0 0 0.70711 0.70711",
+        "x,y,z,qw,qx,qy,qz\n1.5,2,3,0.70711,0,0,0.70711", "[[0, -1, 0, 1.5], [1, 0, 0, 2], [0, 0, 1, 3]]",
+        "[[ 0. -1.  0.  1.5]\n [ 1.  0.  0.  2. ]\n [ 0.  0.  1.  3. ]\n [ 0.  0.  0.  1. ]]",
+        '{"T_target_source": [[0, -1, 0, 1.5], [1, 0, 0, 2], [0, 0, 1, 3], [0, 0, 0, 1]]}',
+    ],
+)  # fmt: skip
+def test_a_guess_reads_as_people_save_it(tmp_path, text):
+    (tmp_path / "guess").write_bytes(text.encode())
+    assert np.allclose(read_pose(tmp_path / "guess"), [[0, -1, 0, 1.5], [1, 0, 0, 2], [0, 0, 1, 3], [0, 0, 0, 1]])
+
+
+def test_register_names_mistakes_and_loses_nothing(tunnel, tmp_path, capsys):
+    source, target, _ = tunnel
+    (tmp_path / "short.txt").write_text("1 2 3")
+    write_cloud(tmp_path / "few.pcd", bitloc.Scan(np.eye(3)))
+    original = source.read_bytes()
+    for arguments, words in (
+        ((source, target, "-o", source), "left alone"), ((source, target, "-o", tmp_path / "a.xyz"), ".pcd"),
+        ((source, target, "--guess", tmp_path / "short.txt"), "A pose is"), ((source, tmp_path / "no.pcd"), "no.pcd"),
+        ((source, target, "--dictionary", source), "left alone"), ((source, target, "--vehicle", 1, 95, 2), "steering"),
+        ((tmp_path / "few.pcd", target, "-o", tmp_path / "never.pcd"), "too few"),
+    ):  # fmt: skip
+        status, printed, complaint = register(capsys, *arguments)
+        assert status == 1 and not printed and words in complaint
+    assert source.read_bytes() == original and not (tmp_path / "never.pcd").exists()
+    assert json.loads(register(capsys, tmp_path / "few.pcd", target, "--json")[1])["converged"] is False

@@ -120,7 +120,7 @@ def test_the_diagnosis_equals_the_plain_generalized_eigenproblems(seed, facing):
     matches = np.column_stack([levers, normals, np.zeros((count, 2)), tilts, patches]).T.astype(np.float32, order="C")
     scratch, system = equations.room_for_rows(count), np.empty((6, 7))
     equations.normal_equations(matches, np.zeros(count), 0.1, np.zeros(0), scratch, system)
-    twists, ratios, held = diagnose_matches(matches, scratch, system)
+    twists, ratios, held = diagnose_matches(matches, scratch, system, np.inf)
 
     B, weights = np.array([np.vstack([np.eye(3), skew(lever)]) for lever in levers]), (1 + tilts / 0.01) ** -2
     J, N = np.einsum("nij,nj->ni", B, normals), np.einsum("n,nij,nkj->ik", weights * (tilts + 1e-4), B, B)

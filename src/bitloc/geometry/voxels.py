@@ -61,7 +61,7 @@ def spread_index(step: int, looked: int, count: int) -> int:
     """The `step`th of `looked` indices spread over `count`. A fixed stride would pick the same few beams of a scan."""
     if looked == count:
         return step
-    return min(int((step + (step * 40503 & 0xFFFF) / 65536) * (count / looked)), count - 1)
+    return min(int((step + (step * 0.6180339887) % 1.0) * (count / looked)), count - 1)
 
 
 @kernel

@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from bitloc.errors import BitlocError
 from bitloc.geometry.poses import make_pose
-from bitloc.io.tables import read_table, read_text
+from bitloc.io.tables import parse_table, read_table, read_text
 from bitloc.io.trajectories import read_trajectory
 
 _POSE_FORMS = "a 4×4 or 3×4 matrix, x y z qx qy qz qw, one TUM line, or the JSON of `bitloc register`"
@@ -35,11 +35,13 @@ def read_covariance(path: Path) -> np.ndarray:
 
 
 def _numbers(path: Path, key: str) -> np.ndarray:
-    if (text := read_text(path).lstrip()).startswith(("{", "[")):
+    if (text := read_text(path).lstrip()).startswith("{"):
         try:
-            parsed = json.loads(text)
-            return np.atleast_2d(np.array(parsed[key] if isinstance(parsed, dict) else parsed, np.float64))
+            return np.atleast_2d(np.array(json.loads(text)[key], np.float64))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise BitlocError(f"{path} is neither a JSON array of numbers nor an object with {key!r}.") from error
-    table = read_table(path)
+            raise BitlocError(f"{path} is not a JSON object with an array of numbers named {key!r}.") from error
+    if "[[" in re.sub(r"\s", "", text):  # as JSON or NumPy prints an array, with line breaks anywhere
+        table = parse_table(path, re.sub(r"array|[][()\s]", " ", text))
+    else:
+        table = parse_table(path, text)
     return table.numbers(range(table.width)) if table.rows else np.zeros((0, 0))

@@ -47,8 +47,12 @@ def read_text(path: Path) -> str:
 
 
 def read_table(path: Path) -> Table:
+    return parse_table(path, read_text(path))
+
+
+def parse_table(path: Path, text: str) -> Table:
     table = Table(path, [], [], [])
-    for number, line in enumerate(read_text(path).splitlines(), 1):
+    for number, line in enumerate(text.splitlines(), 1):
         content, *comment = _COMMENT.split(line, maxsplit=1)
         cells = _cells(content)
         if not table.rows and 2 * sum(math.isfinite(_number(cell)) for cell in cells) <= len(cells):

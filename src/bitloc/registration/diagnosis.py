@@ -24,6 +24,7 @@ FIRM = 2.5 * SEEN
 _LEAST_TILT = 0.01**2
 _TRIMMED = 5  # a plane fitted across two surfaces faces nowhere real, so no direction may rest on this few
 FAR_AXIS_M = 8.0  # a turn about an axis further off, as along a curved tunnel, is held by its path, not its angle
+_STRAIGHT_M = 100.0  # a curve of a larger radius is reported by its direction, which is known far better than its axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +69,8 @@ class Diagnosis(NamedTuple):
                 self.twists[n, 3:],
                 float(1 / (1 + (self.ratios[n] / SEEN) ** 2)),
             )
-            if n < 3:
-                found.append(WeakDirection("translation", shift, strength))
+            if n < 3 or shift @ shift > _STRAIGHT_M**2:
+                found.append(WeakDirection("translation", shift / np.linalg.norm(shift), strength))
             else:
                 point = position + np.cross(turn, shift)
                 found.append(WeakDirection("rotation", turn, strength, point, float(turn @ shift)))
@@ -77,10 +78,10 @@ class Diagnosis(NamedTuple):
 
 
 @kernel
-def diagnose_matches(matches: np.ndarray, rows: np.ndarray, system: np.ndarray) -> tuple:
-    """The fields of a `Diagnosis`, from what `normal_equations` left."""
+def diagnose_matches(matches: np.ndarray, rows: np.ndarray, system: np.ndarray, most_tilt: float) -> tuple:
+    """The fields of a `Diagnosis`, from what `normal_equations` left. No normal is noisier than `most_tilt`."""
     twists, ratios, held = np.zeros((6, 6)), np.empty(6), np.zeros((6, 6))
-    noise, centre, spread = _noise(matches, rows)
+    noise, centre, spread = _noise(matches, rows, most_tilt)
     tt, tr, rr = block_at(system, 0, 0), block_at(system, 0, 3), block_at(system, 3, 3)
     values, axes = small.eigen(tt)
     for n in range(3):
@@ -140,11 +141,13 @@ def _widened(projector: Matrix, direction: Vector) -> tuple[Matrix, Vector]:
 
 
 @kernel
-def _noise(matches: np.ndarray, rows: np.ndarray) -> tuple[float, Vector, Matrix]:
+def _noise(matches: np.ndarray, rows: np.ndarray, most_tilt: float) -> tuple[float, Vector, Matrix]:
     """The information that noise gives any translation, and the mean and covariance of the levers that it acts at."""
     total, x, y, z, xx, xy, xz, yy, yz, zz = 1e-12, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     for p in range(matches.shape[1]):
-        weight = (rows[0, p] ** 2 + rows[1, p] ** 2 + rows[2, p] ** 2) * (matches[TILT, p] + _LEAST_TILT)
+        weight = (rows[0, p] ** 2 + rows[1, p] ** 2 + rows[2, p] ** 2) * (
+            min(matches[TILT, p], most_tilt) + _LEAST_TILT
+        )
         u, v, w = matches[LEVER, p], matches[LEVER + 1, p], matches[LEVER + 2, p]
         total, x, y, z = total + weight, x + weight * u, y + weight * v, z + weight * w
         xx, xy, xz = xx + weight * u * u, xy + weight * u * v, xz + weight * u * w

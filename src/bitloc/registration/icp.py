@@ -28,6 +28,8 @@ class SurfelProblem(NamedTuple):
     grid: SurfelGrid
     points: np.ndarray
     phases: np.ndarray
+    # A map is fused from many viewpoints, so even its foliage does not lean with one scan's pattern.
+    noisiest_tilt: float = 0.003
 
     def match(self, pose: np.ndarray, motion: np.ndarray, count: int) -> np.ndarray:
         return match(self.grid, self.points[:count], self.phases, pose, motion)

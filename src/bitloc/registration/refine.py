@@ -28,6 +28,10 @@ class Problem(Protocol):
     @property
     def phases(self) -> np.ndarray: ...
 
+    @property
+    def noisiest_tilt(self) -> float:
+        """Beyond this, a match's tilt lowers its weight but is not taken for noise."""
+
     def match(self, pose: np.ndarray, motion: np.ndarray, count: int) -> np.ndarray: ...
 
 
@@ -94,7 +98,9 @@ def refine(
             level, found = cost(matches, width)
             costs.append(level)
             offset = step_between(prior, pose)
-            step, frozen, information, variance, solver, *fields = _descend(matches, phases, width, motion, offset)
+            step, frozen, information, variance, solver, *fields = _descend(
+                matches, phases, width, motion, offset, problem.noisiest_tilt
+            )
             diagnosis, rounds, settled = Diagnosis(*fields), rounds + 1, False
             if count < len(phases) and (found < MIN_MATCHES or diagnosis.ratios.min() < doubtful):
                 wanted = len(phases)
@@ -122,13 +128,15 @@ def refine(
 
 
 @kernel
-def _descend(matches: np.ndarray, phases: np.ndarray, width: float, motion: np.ndarray, offset: np.ndarray) -> tuple:
+def _descend(
+    matches: np.ndarray, phases: np.ndarray, width: float, motion: np.ndarray, offset: np.ndarray, most_tilt: float
+) -> tuple:
     """Diagnose the matches, then take a few reweighted steps on a frozen copy of them."""
     size, frozen = 6 + len(motion), matches.copy()
     rows, system = room_for_rows(matches.shape[1]), np.empty((size, size + 1))
     step, total, offset, motion = np.empty(size), np.zeros(size), offset.copy(), motion.copy()
     normal_equations(frozen, phases, width, motion, rows, system)
-    twists, ratios, held = diagnose_matches(frozen, rows, system)
+    twists, ratios, held = diagnose_matches(frozen, rows, system, most_tilt)
     information, squares = np.empty((size, size)), np.float32(0)
     for n in range(_FROZEN_STEPS):
         if n:

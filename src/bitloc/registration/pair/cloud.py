@@ -1,6 +1,7 @@
 """A cloud made ready for registration, and the problem of laying one such on another."""
 
 import math
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,14 @@ from scipy.spatial import KDTree
 from bitloc.geometry.poses import make_pose, transform
 from bitloc.geometry.voxels import thin
 from bitloc.registration.pair.cells import centroids, make_cells
-from bitloc.registration.pair.patches import MATCH_M, match_patches, new_cache, new_memory, range_noise
+from bitloc.registration.pair.patches import (
+    LEAST_ROUGH_TILT,
+    MATCH_M,
+    match_patches,
+    new_cache,
+    new_memory,
+    range_noise,
+)
 from bitloc.registration.pair.sight import Sight, look
 
 SAMPLE_POINTS = 3000
@@ -93,13 +101,22 @@ class Cloud:
 class PlaneProblem:
     """Source points against the planes of a target cloud."""
 
+    noisiest_tilt = np.inf
+
     def __init__(self, points: np.ndarray, target: Cloud):
         self.points, self.target, self.phases = points, target, np.zeros(len(points))
-        self._memory = new_memory(len(points))
+        self._memory, self._most_tilt = new_memory(len(points)), np.inf
+
+    def without_rough(self) -> "PlaneProblem":
+        flat = copy(self)
+        flat._most_tilt = LEAST_ROUGH_TILT
+        return flat
 
     def match(self, pose: np.ndarray, motion: np.ndarray, count: int) -> np.ndarray:
         target = self.target
-        return match_patches(target.cells, target.noise, target.cache, self._memory, self.points, pose, count)
+        return match_patches(
+            target.cells, target.noise, target.cache, self._memory, self.points[:count], pose, self._most_tilt
+        )
 
 
 def _whereabouts(points: np.ndarray) -> tuple[np.ndarray, float]:

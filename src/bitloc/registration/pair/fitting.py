@@ -50,14 +50,22 @@ class Fit:
         return self.alignment.pose
 
     @cached_property
+    def matches(self) -> np.ndarray:
+        """With rough patches too, even if the pose does not rest on them."""
+        matches, planes = self.alignment.matches, self.pair.planes
+        if self.alignment.diagnosis.ratios.min() >= FIRM and not self.outlines:
+            return matches
+        return np.hstack([planes.match(self.pose, np.zeros(0), len(planes.points)), matches[:, len(planes.points) :]])
+
+    @cached_property
     def inliers(self) -> np.ndarray:
-        return abs(self.alignment.matches[RESIDUAL]) < self.pair.tolerance
+        return abs(self.matches[RESIDUAL]) < self.pair.tolerance
 
     @cached_property
     def residuals(self) -> np.ndarray:
         """Of the sampled points that lie on a surface, outlines aside."""
         sampled = len(self.pair.planes.points)
-        return self.alignment.matches[RESIDUAL, :sampled][self.inliers[:sampled]]
+        return self.matches[RESIDUAL, :sampled][self.inliers[:sampled]]
 
     @property
     def overlap(self) -> float:
@@ -74,7 +82,7 @@ class Fit:
 
         Ground agrees at any wrong pose along it. The surfaces that face the error do not.
         """
-        normals = self.alignment.matches[NORMAL : NORMAL + 3]
+        normals = self.matches[NORMAL : NORMAL + 3]
         diagnosis = self.alignment.diagnosis
         seen = diagnosis.twists[:3, :3][diagnosis.ratios[:3] >= SEEN]
         if not len(seen):
@@ -120,6 +128,10 @@ class Pair:
         self.tolerance = max(0.1, 3.5 * target.noise)
 
     @cached_property
+    def flat_planes(self) -> PlaneProblem:
+        return self.planes.without_rough()
+
+    @cached_property
     def fullest_overlap(self) -> float:
         """That of the target with itself. Where its rings lie far apart, no plane can be fitted."""
         return max(float(np.mean(self.target.own_matches(_ROUGH_POINTS)[DISTANCE] < NO_MATCH)), 0.1)
@@ -144,12 +156,17 @@ class Pair:
         """The nearest fit to `start`, with weak directions held at `prior`."""
         counts = [_ROUGH_POINTS] * 3 + [_FINE_POINTS]
         alignment = refine(self.planes, start, prior, self.widths, counts)
-        twists, ratios, _ = alignment.diagnosis
-        if ratios.min() >= FIRM:
+        if alignment.diagnosis.ratios.min() >= FIRM:
             return Fit(self, alignment)
-        doubtful = np.vstack([alignment.slides, twists[(ratios >= SEEN) & (ratios < FIRM)]])
-        outlines = find_outlines(self.source, self.target, alignment.pose, doubtful)
-        return self._outlined(alignment, alignment.pose, prior, outlines)
+        # The normals of corners and foliage lean with the scan's pattern, which bends a weak axis and blurs a thin
+        # thing. So flat patches alone say which directions need outlines, and are preferred if they then see as much.
+        flat = refine(self.flat_planes, alignment.pose, prior, self.widths[2:], [len(self.planes.points)] * 2)
+        outlines = find_outlines(self.source, self.target, alignment.pose, flat.slides)
+        if len(alignment.slides):
+            fit = self._outlined(self.flat_planes, flat, alignment.pose, prior, outlines)
+            if fit.alignment.settled and len(fit.alignment.slides) <= len(alignment.slides):
+                return fit
+        return self._outlined(self.planes, alignment, alignment.pose, prior, outlines)
 
     def along_posts(self, fit: Fit, prior: Prior, usual_period: Callable[[], float | None]) -> Fit:
         """Look along the least constrained translation for other shifts, and take the allowed one nearest the prior."""
@@ -169,7 +186,7 @@ class Pair:
         poses = [pose for pose, dispute in zip(poses, disputes, strict=True) if dispute < min(*disputes, 0.25) + 0.15]
         poses.sort(key=lambda pose: float(np.linalg.norm(pose[:3, 3] - prior.pose[:3, 3])))
         for pose in poses[:3]:
-            chosen = self._outlined(fit.alignment, pose, prior.pose, outlines)
+            chosen = self._outlined(self.planes, fit.alignment, pose, prior.pose, outlines)
             if line in chosen.outlines:
                 return replace(
                     chosen, repeats=[p @ invert(pose) @ chosen.pose for p in poses if p is not pose], period=period
@@ -184,11 +201,13 @@ class Pair:
         twist = np.linalg.solve(alignment.information, alignment.diagnosis.twists[ratios.argmin()])
         return find_outlines(self.source, self.target, alignment.pose, twist[None] / np.linalg.norm(twist[:3]))
 
-    def _outlined(self, without: Alignment, start: np.ndarray, prior: np.ndarray, found: list[Outline]) -> Fit:
+    def _outlined(
+        self, planes: PlaneProblem, without: Alignment, start: np.ndarray, prior: np.ndarray, found: list[Outline]
+    ) -> Fit:
         """Refine with the outlines, leaving out any that then fail to agree."""
         used = found
         while used:
-            problem = OutlinedProblem(self.planes, used)
+            problem = OutlinedProblem(planes, used)
             alignment = refine(problem, start, prior, self.widths[1:], [len(problem.phases)] * 3)
             confirmed = [outline for outline in used if outline.confirms(alignment.pose)]
             if len(confirmed) == len(used):

@@ -98,6 +98,8 @@ class Outline:
 class OutlinedProblem:
     """Planes and outlines together. Every point is always used."""
 
+    noisiest_tilt = np.inf
+
     def __init__(self, planes: PlaneProblem, outlines: list[Outline]):
         self.planes, self.outlines = planes, outlines
         self.phases = np.zeros(len(planes.points) + _POINTS * len(outlines))

@@ -23,6 +23,7 @@ _SHEET_FILL = 14  # a whole plane fills sixteen or more, and a ring that bends r
 _GRAZING = 0.05
 # Foliage, rock and corners are thicker than noise explains. Their normals err together, however many points they have.
 _ROUGH_TILT, _ROUGHEST = 0.035, 0.6
+LEAST_ROUGH_TILT = _ROUGH_TILT / 16
 _LEAST_NOISE_M, _MOST_NOISE_M = 0.012, 0.1  # no real surface is flatter, and a curved one must still pass
 _PROBES = 128
 
@@ -88,14 +89,14 @@ def range_noise(cells: Cells) -> float:
 
 @kernel
 def match_patches(
-    cells: Cells, noise: float, cache: tuple, memory: tuple, points: np.ndarray, pose: np.ndarray, count: int
+    cells: Cells, noise: float, cache: tuple, memory: tuple, points: np.ndarray, pose: np.ndarray, most_tilt: float
 ) -> np.ndarray:
-    """Match the first `count` points. Each keeps its patch for as long as it stays in the same smallest block."""
+    """Each point keeps its patch for as long as it stays in the same smallest block."""
     table, keys, sums, octants, _, voxel = cells
     (cached, patches), (blocks, found) = cache, memory
-    matches, total = room_for_matches(count), np.empty(10)
+    matches, total = room_for_matches(len(points)), np.empty(10)
     rotation, position = block_at(pose, 0, 0), (pose[0, 3], pose[1, 3], pose[2, 3])
-    for p in range(count):
+    for p in range(len(points)):
         point = plus(position, times(rotation, row_at(points, p, 0)), 1.0)
         block = block_key(point, 0, voxel)
         if block != blocks[p]:
@@ -104,7 +105,7 @@ def match_patches(
         # On a curved wall the normal holds at the patch's mean, which lies off the surface. So the lever goes to the
         # mean, and the residual is taken from the surface point.
         away, lever = plus(point, row_at(found, p, _SURFACE), -1.0), plus(row_at(found, p, _MEAN), position, -1.0)
-        usable = found[p, _TILT] > 0 and dot(away, away) < MATCH_M**2
+        usable = 0 < found[p, _TILT] < most_tilt and dot(away, away) < MATCH_M**2
         tilt, name = max(float(found[p, _TILT]), 0.0), int(found[p, _NAME])
         put_match(matches, p, lever if usable else ZERO, row_at(found, p, 0), away, tilt, name, usable)
     return matches
@@ -145,7 +146,7 @@ def _look_up(
             put_row(patches, slot, _MEAN, mean)
         normal, mean, tilt = row_at(patches, slot, 0), row_at(patches, slot, _MEAN), float(patches[slot, _TILT])
         level += 1
-    if tilt > 0 and (tilt > _ROUGH_TILT / 16 or abs(dot(normal, plus(surface, mean, -1.0))) < 4 * noise):
+    if tilt > 0 and (tilt > LEAST_ROUGH_TILT or abs(dot(normal, plus(surface, mean, -1.0))) < 4 * noise):
         put_row(found, p, 0, normal)
         put_row(found, p, _MEAN, mean)
         put_row(found, p, _SURFACE, surface)

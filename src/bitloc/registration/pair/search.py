@@ -12,7 +12,7 @@ from bitloc.registration.pair.structure import Planes, corner_starts, heading_st
 from bitloc.registration.steps import apart, best_distinct, step_between, travel
 
 _APPROACHED, _FITTED = 16, 5
-_LUCKY_AGREEMENT, _LUCKY_CONFLICT = 0.33, 0.065
+_LUCKY_AGREEMENT, _LUCKY_CONFLICT = 0.33, 0.075
 _DISTINCT_M, _DISTINCT_DEG = 0.5, 5.0
 
 
@@ -43,7 +43,7 @@ def search(
             held = pair.fit(fit.pose, prior.pose)
             fit = fit if held.objection else held
         # The best of many starts can agree by luck, so must do better than the one from the prior.
-        if not fit.objection and fit.agreement > _LUCKY_AGREEMENT and fit.conflict < _LUCKY_CONFLICT:
+        if not fit.objection and fit.agreement > _LUCKY_AGREEMENT and fit.conflict < _LUCKY_CONFLICT * fit.agreement:
             fits.append(fit)
     sound = [pair.along_posts(fit, prior, usual_period) for fit in fits if not fit.objection]
     sound = [fit for fit in sound if prior.allows(fit.pose, fit.alignment.slides)]
