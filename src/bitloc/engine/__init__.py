@@ -1,1 +1,1 @@
-"""The packed 1-bit model: a graph of operations and the back end that runs it. No torch."""
+"""The packed 1-bit model: a graph of operations and the back ends that run it. No torch."""

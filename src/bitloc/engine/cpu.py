@@ -39,9 +39,7 @@ class CpuEngine:
         return {name: self._trim(name, tensor) for name, tensor in self._run(images).items()}
 
     def _run(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        shape = (self.graph.columns, self.graph.channels // 32)
-        if images.dtype != np.uint32 or images.shape[1:] != shape:
-            raise BitlocError(f"The model takes uint32 images of shape {shape}, not {images.dtype} {images.shape[1:]}.")
+        self.graph.check_images(images)
         tensors = {INPUT: np.ascontiguousarray(images)}
         for source, target, step in self._steps:
             tensors[target] = step(tensors[source])

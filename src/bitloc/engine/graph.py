@@ -76,6 +76,15 @@ class Graph:
             shapes[operation.target] = operation.output_shape(*shapes[operation.source])
         return shapes
 
+    def check_images(self, images: np.ndarray) -> None:
+        shape = (self.columns, self.channels // 32)
+        if images.dtype != np.uint32 or images.shape[1:] != shape:
+            raise BitlocError(f"The model takes uint32 images of shape {shape}, not {images.dtype} {images.shape[1:]}.")
+
+    def largest_sum(self) -> int:
+        """No sum in any tensor is further from zero."""
+        return max(32 * op.weights.shape[1] for op in self.operations if isinstance(op, BinaryConv))
+
     def to_parts(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """A description for JSON, and the arrays that it names."""
         described, arrays = [], {}

@@ -61,15 +61,30 @@ def _column(x: np.float32, y: np.float32) -> np.float32:
     return angle * np.float32(COLUMNS / (2 * math.pi))
 
 
+@inline
+def pixel_code(
+    x: np.float32, y: np.float32, z: np.float32, lift: float, per_range: float, per_height: float
+) -> np.int32:
+    """A point's column, height step and range step, ten bits each. `lift` is the sensor's height above the floor."""
+    last = np.float32(_STEPS - 1)
+    reach = min(np.float32(math.sqrt(x * x + y * y)) * np.float32(per_range), last)
+    level = min(max((z + np.float32(lift)) * np.float32(per_height), np.float32(0)), last)
+    return (np.int32(_column(x, y)) & (COLUMNS - 1)) << 20 | np.int32(level) << 10 | np.int32(reach)
+
+
+@inline
+def pixel_of(code: np.int32, ring_bits: np.ndarray, bands: np.ndarray) -> tuple[np.uint32, np.uint8, np.uint32]:
+    """The column, the band and the bits to set there."""
+    return np.uint32(code >> 20), bands[code >> 10 & 1023], ring_bits[code & 1023]
+
+
 @kernel
 def project(x: np.ndarray, y: np.ndarray, z: np.ndarray, height: float, tables: tuple, image: np.ndarray) -> None:
     """Set each point's bits in the image. The coordinates are float32."""
     ring_bits, per_range, bands, floor, per_height = tables
-    last = np.float32(_STEPS - 1)
     codes = np.empty(len(x), np.int32)
     for i in range(len(x)):  # arithmetic first, so that this loop runs in vectors
-        reach = min(np.sqrt(x[i] * x[i] + y[i] * y[i]) * np.float32(per_range), last)
-        level = min(max((z[i] + np.float32(height - floor)) * np.float32(per_height), np.float32(0)), last)
-        codes[i] = (np.int32(_column(x[i], y[i])) & (COLUMNS - 1)) << 20 | np.int32(level) << 10 | np.int32(reach)
+        codes[i] = pixel_code(x[i], y[i], z[i], height - floor, per_range, per_height)
     for code in codes:
-        image[np.uint32(code >> 20), bands[code >> 10 & 1023]] |= ring_bits[code & 1023]
+        column, band, bits = pixel_of(code, ring_bits, bands)
+        image[column, band] |= bits
