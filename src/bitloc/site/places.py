@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitloc.jit import kernel
+from bitloc.jit import inline, kernel
 
 _POOL_PER_HYPOTHESIS = 12
 
@@ -27,33 +27,57 @@ class Places:
         """
         best = sums.max(axis=0)
         pool = np.arange(len(best)) if allowed is None else np.flatnonzero(allowed)
-        if len(pool) > (size := _POOL_PER_HYPOTHESIS * max(count, 8)):
+        if len(pool) > (size := self.pool_size(count)):
             pool = pool[np.argpartition(best[pool], -size)[-size:]]
         pool = pool[np.argsort(-best[pool], kind="stable")]
-        return _cluster(sums, pool, self.positions, self.ups, 1.6 * self.spacing, temperature, count)
+        return self.gather(sums, pool, pool, temperature, count)
+
+    def pool_size(self, count: int) -> int:
+        """How many of the best places go into `count` poses."""
+        return min(_POOL_PER_HYPOTHESIS * max(count, 8), len(self.positions))
+
+    def gather(
+        self, sums: np.ndarray, slots: np.ndarray, pool: np.ndarray, temperature: float, count: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The poses for a pool of places, best first. The sums of `pool[i]` are `sums[:, slots[i]]`."""
+        return _gather(sums, slots, pool, self.positions, self.ups, self.spacing, temperature, count)
+
+
+def no_poses(batch: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Room for a batch's poses and scores."""
+    return np.full((batch, count, 4, 4), np.nan), np.full((batch, count), np.nan)
 
 
 @kernel
-def _cluster(
-    sums: np.ndarray,
-    pool: np.ndarray,
-    positions: np.ndarray,
-    ups: np.ndarray,
-    radius: float,
-    temperature: float,
-    count: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Gather the pool's places, best first, into probability-weighted means."""
-    headings = len(sums)
-    poses, masses, taken = np.zeros((count, 4, 4)), np.zeros(count), np.zeros(len(pool), np.bool_)
+def _gather(
+    sums: np.ndarray, slots: np.ndarray, pool: np.ndarray, positions: np.ndarray, ups: np.ndarray, spacing: float,
+    temperature: float, count: int,
+) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
+    poses, masses, taken = np.zeros((count, 4, 4)), np.zeros(count), np.empty(len(pool), np.bool_)
+    found = cluster(sums, slots, pool, positions, ups, spacing, temperature, taken, poses, masses)
+    return poses[:found], masses[:found]
+
+
+@inline
+def cluster(
+    sums: np.ndarray, slots: np.ndarray, pool: np.ndarray, positions: np.ndarray, ups: np.ndarray, spacing: float,
+    temperature: float, taken: np.ndarray, poses: np.ndarray, masses: np.ndarray,
+) -> int:  # fmt: skip
+    """Gather the pool's places, best first, into probability-weighted means, and return how many were written.
+
+    It allocates nothing, so that a GPU can run it too: `taken` is scratch space, and `poses` starts as zeros.
+    """
+    headings, radius = len(sums), 1.6 * spacing
+    for first in range(len(pool)):
+        taken[first] = False
     found, total, top = 0, 0.0, 0
     for first in range(len(pool)):
         if taken[first]:
             continue
-        seed, facing = pool[first], 0
+        seed, lead, facing = pool[first], slots[first], 0
         for h in range(headings):
-            facing = h if sums[h, seed] > sums[facing, seed] else facing
-        top = sums[facing, seed] if first == 0 else top
+            facing = h if sums[h, lead] > sums[facing, lead] else facing
+        top = sums[facing, lead] if first == 0 else top
         mass = x = y = z = turn = 0.0
         for other in range(first, len(pool)):
             p = pool[other]
@@ -65,12 +89,14 @@ def _cluster(
             if not taken[other] and dx * dx + dy * dy + 4 * dz * dz <= radius * radius:
                 taken[other] = True
                 for step in (-1, 0, 1):
-                    weight = math.exp(temperature * (sums[(facing + step) % headings, p] - sums[facing, seed]))
+                    weight = math.exp(
+                        temperature * (sums[(facing + step) % headings, slots[other]] - sums[facing, lead])
+                    )
                     mass, turn = mass + weight, turn + weight * step
                     x, y, z = x + weight * dx, y + weight * dy, z + weight * dz
-        share = mass * math.exp(temperature * (sums[facing, seed] - top))
+        share = mass * math.exp(temperature * (sums[facing, lead] - top))
         total += share
-        if found < count:
+        if found < len(masses):
             masses[found] = share
             _place(poses[found], ups[seed], -2 * math.pi * (facing + turn / mass) / headings)
             for axis, offset in enumerate((x, y, z)):
@@ -78,10 +104,10 @@ def _cluster(
             found += 1
     for n in range(found):
         masses[n] /= total
-    return poses[:found], masses[:found]
+    return found
 
 
-@kernel
+@inline
 def _place(pose: np.ndarray, up: np.ndarray, yaw: float) -> None:
     """Set the rotation that turns by `yaw` about z and then tips z onto `up`."""
     x, y, z, cos, sin = up[0], up[1], up[2], math.cos(yaw), math.sin(yaw)
