@@ -44,9 +44,9 @@ def as_signs(images: np.ndarray) -> Tensor:
 class FourierCorrelation:
     """The sums of `PlaceNetwork.forward` through a discrete Fourier transform, for an eighth of the arithmetic."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str = "cpu"):
         self.terms = HEADINGS // 2 + 1
-        angles = torch.outer(torch.arange(self.terms), torch.arange(HEADINGS)) * (2 * math.pi / HEADINGS)
+        angles = torch.outer(torch.arange(self.terms), torch.arange(HEADINGS)).to(device) * (2 * math.pi / HEADINGS)
         self.analysis = torch.stack([angles.cos(), angles.sin()], 1).flatten(0, 1)
         self.synthesis = self.analysis * (2 / HEADINGS)
         self.synthesis[[0, -2]] /= 2  # the constant and the highest term have no mirror image

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from bitloc.geometry.polar import BANDS, COLUMNS, RINGS, PolarGrid, project
 from bitloc.geometry.poses import yaw_of
-from bitloc.jit import kernel
+from bitloc.jit import inline, kernel
 
 _UNIT_M = 0.01
-_OCCLUDERS = 3
-_OCCLUDER_POINTS = 48
+OCCLUDERS = 3
+OCCLUDER_POINTS = 48
+
+Point = tuple[np.float32, np.float32, np.float32]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +65,20 @@ def _sector(azimuths: np.ndarray) -> tuple[int, int]:
     return 0, COLUMNS
 
 
+class Changes(NamedTuple):
+    """What turns stored views into samples, a row for each."""
+
+    starts: np.ndarray
+    lengths: np.ndarray
+    """Of the run of the bank's points that is kept."""
+    shifts: np.ndarray
+    turns: np.ndarray
+    tilts: np.ndarray
+    heights: np.ndarray
+    occluders: np.ndarray
+    """(B, OCCLUDERS, 4): bearing, half angle (0 for none), distance and top."""
+
+
 @dataclass(frozen=True, eq=False)
 class Sampler:
     bank: ViewBank
@@ -72,6 +89,13 @@ class Sampler:
 
     def draw(self, views: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Images (B, columns, BANDS), and the position and heading that each is seen from."""
+        changes, positions, headings = self.vary(views, rng)
+        images = np.zeros((len(views), COLUMNS, BANDS), np.uint32)
+        _draw(self.bank.points, *changes, self.grid.tables, images)
+        return images.take(self.grid.columns, axis=1), positions, headings
+
+    def vary(self, views: np.ndarray, rng: np.random.Generator) -> tuple[Changes, np.ndarray, np.ndarray]:
+        """Random changes to the views, and the position and heading that each is then seen from."""
         count, bank = len(views), self.bank
         shifts = rng.uniform(-1, 1, (count, 3)) * (self.shift, self.shift, 0)
         turns = rng.uniform(-1, 1, count) * (np.pi if self.all_round else 0.12)
@@ -81,7 +105,7 @@ class Sampler:
         lengths = (np.diff(bank.starts)[views] * np.minimum(1, rng.uniform(0.35, 1.3, count))).astype(np.int64)
 
         # An occluder stands where the view has a point, so that it is in the field of view, and is car-sized at most.
-        towards = bank.points[:2, np.minimum(bank.starts[views, None] + np.arange(_OCCLUDERS), bank.starts[-1] - 1)]
+        towards = bank.points[:2, np.minimum(bank.starts[views, None] + np.arange(OCCLUDERS), bank.starts[-1] - 1)]
         distance = np.maximum(np.hypot(*(towards * _UNIT_M)) * rng.uniform(0.2, 0.9, towards.shape[1:]), 1.0)
         half_angle = np.minimum(
             np.arctan(rng.uniform(0.2, 2.2, distance.shape) / distance), 0.5 if self.all_round else 0.15
@@ -93,16 +117,48 @@ class Sampler:
             blind = rng.random(count) < 0.25
             occluders[blind, 0, 1:] = rng.uniform((0.1, 0, 0), (0.9, 0, 0), (blind.sum(), 3))
 
-        images = np.zeros((count, COLUMNS, BANDS), np.uint32)
-        _draw(
-            bank.points, bank.starts[views], lengths, shifts, turns, tilts, heights, occluders, self.grid.tables, images
-        )
         poses = bank.poses[views]
         return (
-            images.take(self.grid.columns, axis=1),
+            Changes(bank.starts[views], lengths, shifts, turns, tilts, heights, occluders),
             poses[:, :3, 3] + np.einsum("bij,bj->bi", poses[:, :3, :3], shifts),
             yaw_of(poses) + turns,
         )
+
+
+@inline
+def move_of(shift: np.ndarray, turn: float, tilt: np.ndarray) -> tuple:
+    f32 = np.float32
+    return f32(math.cos(turn)), f32(math.sin(turn)), f32(shift[0]), f32(shift[1]), f32(tilt[0]), f32(tilt[1])
+
+
+@inline
+def moved(stored_x: int, stored_y: int, stored_z: int, move: tuple) -> Point:
+    """A point of the bank, in metres, after the view's shift, turn and tilt."""
+    f32, (cos, sin, shift_x, shift_y, tilt_x, tilt_y) = np.float32, move
+    u, v = f32(stored_x) * f32(_UNIT_M) - shift_x, f32(stored_y) * f32(_UNIT_M) - shift_y
+    return cos * u + sin * v, cos * v - sin * u, f32(stored_z) * f32(_UNIT_M) + tilt_x * u + tilt_y * v
+
+
+@inline
+def shadow_of(occluder: np.ndarray, height: float) -> tuple:
+    """Its direction, the cosine at its edges, where it begins, and the slope of its top."""
+    f32, bearing, half_angle, distance, top = np.float32, occluder[0], occluder[1], occluder[2], occluder[3]
+    edge, slope = math.cos(half_angle) if half_angle else 2.0, (top - height) / distance if distance > 0 else 1e6
+    return f32(math.cos(bearing)), f32(math.sin(bearing)), f32(edge), f32(distance), f32(slope)
+
+
+@inline
+def hidden(x: np.float32, y: np.float32, z: np.float32, shadow: tuple) -> bool:
+    along_x, along_y, edge, distance, slope = shadow
+    reach = np.float32(math.sqrt(x * x + y * y))
+    return (x * along_x + y * along_y > edge * reach) & (reach > distance) & (z < slope * reach)
+
+
+@inline
+def occluder_point(occluder: np.ndarray, n: int, height: float) -> Point:
+    f32, bearing, half_angle, distance, top = np.float32, occluder[0], occluder[1], occluder[2], occluder[3]
+    angle = bearing + half_angle * (2 * n / OCCLUDER_POINTS - 1)
+    return f32(distance * math.cos(angle)), f32(distance * math.sin(angle)), f32(top * (n % 4 + 1) / 4 - height)
 
 
 @kernel
@@ -113,40 +169,20 @@ def _draw(
     f32 = np.float32
     for b in range(len(images)):
         count, start = lengths[b], starts[b]
-        room = count + _OCCLUDERS * _OCCLUDER_POINTS
+        room = count + OCCLUDERS * OCCLUDER_POINTS
         x, y, z = np.zeros(room, f32), np.zeros(room, f32), np.zeros(room, f32)
-        cos, sin = f32(math.cos(turns[b])), f32(math.sin(turns[b]))
-        shift_x, shift_y, tilt_x, tilt_y = f32(shifts[b, 0]), f32(shifts[b, 1]), f32(tilts[b, 0]), f32(tilts[b, 1])
-        us, vs, ws = (
-            points[0, start : start + count],
-            points[1, start : start + count],
-            points[2, start : start + count],
-        )
+        move = move_of(shifts[b], turns[b], tilts[b])
+        us, vs, ws = points[0, start:], points[1, start:], points[2, start:]
         for p in range(count):
-            u, v = f32(us[p]) * f32(_UNIT_M) - shift_x, f32(vs[p]) * f32(_UNIT_M) - shift_y
-            x[p], y[p], z[p] = cos * u + sin * v, cos * v - sin * u, f32(ws[p]) * f32(_UNIT_M) + tilt_x * u + tilt_y * v
-        for o in range(_OCCLUDERS):
-            bearing, half_angle, distance, top = (
-                occluders[b, o, 0],
-                occluders[b, o, 1],
-                occluders[b, o, 2],
-                occluders[b, o, 3],
-            )
-            if half_angle == 0:
+            x[p], y[p], z[p] = moved(us[p], vs[p], ws[p], move)
+        for o, occluder in enumerate(occluders[b]):
+            if occluder[1] == 0:
                 continue
-            along_x, along_y, edge = f32(math.cos(bearing)), f32(math.sin(bearing)), f32(math.cos(half_angle))
-            slope = f32((top - heights[b]) / distance if distance > 0 else 1e6)
+            shadow = shadow_of(occluder, heights[b])
             for p in range(count):
-                reach = np.sqrt(x[p] * x[p] + y[p] * y[p])
-                hidden = (
-                    (x[p] * along_x + y[p] * along_y > edge * reach) & (reach > f32(distance)) & (z[p] < slope * reach)
-                )
-                x[p], y[p] = (f32(0), f32(0)) if hidden else (x[p], y[p])  # inside the first ring, so left out
-            for n in range(_OCCLUDER_POINTS):
-                p, angle = count + o * _OCCLUDER_POINTS + n, bearing + half_angle * (2 * n / _OCCLUDER_POINTS - 1)
-                x[p], y[p], z[p] = (
-                    distance * math.cos(angle),
-                    distance * math.sin(angle),
-                    top * (n % 4 + 1) / 4 - heights[b],
-                )
+                # The origin is inside the first ring, so it is left out.
+                x[p], y[p] = (f32(0), f32(0)) if hidden(x[p], y[p], z[p], shadow) else (x[p], y[p])
+            for n in range(OCCLUDER_POINTS):
+                p = count + o * OCCLUDER_POINTS + n
+                x[p], y[p], z[p] = occluder_point(occluder, n, heights[b])
         project(x, y, z, heights[b], tables, images[b])

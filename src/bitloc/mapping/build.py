@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import replace
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bitloc.engine.devices import require_device
 from bitloc.errors import BitlocError
 from bitloc.geometry.poses import invert
 from bitloc.geometry.trajectory import Trajectory
@@ -38,10 +42,13 @@ Poses = Trajectory | str | os.PathLike[str]
 
 def build(
     source: Source | list[Source], poses: Poses | list[Poses], output: str | os.PathLike[str] | None = None, *,
-    preset: str = "fast", steps: int | None = None, seed: int = 0, progress: Progress = silent,
+    preset: str = "fast", steps: int | None = None, seed: int = 0, device: str = "cpu", progress: Progress = silent,
 ) -> Site:  # fmt: skip
-    """Make a site from a drive and its T_map_sensor poses, or from lists of both, and save it to `output` if given."""
-    _check_request(output, preset, steps, seed)
+    """Make a site from a drive and its T_map_sensor poses, or from lists of both, and save it to `output` if given.
+
+    With the device "cuda", views are rendered and the network is trained on the GPU, and the site returned uses it.
+    """
+    _check_request(output, preset, steps, seed, device)
     progress("Surveying the sensor", 0, 1)
     keyframes = _keyframes(_as_list(source), _as_list(poses))
     findings = survey(keyframes)
@@ -53,14 +60,17 @@ def build(
     # Some scans stay out of a trial map and out of training, so that the site can be tried on them.
     every = int(np.clip(len(keyframes) // 25, 4, 10))
     held_out, kept = keyframes[every // 2 :: every], [k for i, k in enumerate(keyframes) if i % every != every // 2]
-    trial_map, full_map, views, unseen = _fuse(Fusion(sensor, T_map_local, route_m), kept, held_out, progress)
+    fusion = Fusion(sensor, T_map_local, route_m)
+    for points, view in tracked(thread_map(fusion.prepare, kept), len(kept), "Fusing scans", progress):
+        fusion.add(points, view)
+    trial_map, full_map, views, unseen = _fit_maps(fusion, held_out, device, progress)
 
     from bitloc.mapping.teaching import teach  # only now is torch worth its seconds and its memory
 
     levels = np.array([posed.T_local_level for posed in views])
     places = find_places(levels, driven[:, :3, 3], full_map.fine.grid, sensor)
     renderer = Renderer(trial_map.fine.grid, places, findings, driven)
-    proposer = teach(renderer, views, steps, seed, progress)
+    proposer = teach(renderer, views, steps, seed, progress, device)
 
     finder = Finder(sensor, full_map, proposer, measure_fit(trial_map, sensor, unseen))
     finder = replace(finder, calibration=find_look_alikes(finder, views, progress))
@@ -68,15 +78,19 @@ def build(
     site = Site(finder, T_map_local, summarize(*trials, route_m, T_map_local, 5 * places.spacing))
     if output is not None:
         site.save(output)
-    return site
+    return site.on(device)
 
 
-def require_training() -> None:
+def require_training(device: str = "cpu") -> None:
     if find_spec("torch") is None:
         raise BitlocError("Building a site needs PyTorch. In bitloc's source folder, run: pip install '.[train]'")
+    if device == "cuda" and version("torch").endswith("+cpu"):  # said now, rather than once the map is made
+        raise BitlocError("This PyTorch is built for the CPU only. Install a CUDA build, or use the device 'cpu'.")
 
 
-def _check_request(output: str | os.PathLike[str] | None, preset: str, steps: int | None, seed: int) -> None:
+def _check_request(
+    output: str | os.PathLike[str] | None, preset: str, steps: int | None, seed: int, device: str
+) -> None:
     if preset not in PRESETS:
         raise BitlocError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
     if steps is not None and steps < 1:
@@ -85,7 +99,8 @@ def _check_request(output: str | os.PathLike[str] | None, preset: str, steps: in
         raise BitlocError(f"The seed must be from 0 to 2**63 - 1, not {seed}.")
     if output is not None:
         storage.check_destination(Path(output))
-    require_training()
+    require_device(device)
+    require_training(device)
 
 
 def _as_list(given: Any) -> list:
@@ -111,24 +126,43 @@ def _keyframes(sources: Sequence[Source], poses: Sequence[Poses]) -> list[Keyfra
     return keyframes
 
 
-def _fuse(
-    fusion: Fusion, kept: list[Keyframe], held_out: list[Keyframe], progress: Progress
+def _fit_maps(
+    fusion: Fusion, held_out: list[Keyframe], device: str, progress: Progress
 ) -> tuple[SurfaceMap, SurfaceMap, list[PosedView], list[PosedView]]:
     """The maps without and with the held-out keyframes, and the views of the kept and the held-out ones."""
-    for points, view in tracked(thread_map(fusion.prepare, kept), len(kept), "Fusing scans", progress):
-        fusion.add(points, view)
     progress("Fitting surfaces", 0, 2)
     views = list(fusion.views)
     if not views:
         raise BitlocError("The scans hold too few points to make a map of.")
-    voxel = fusion.finest_voxel([fusion.prepare(keyframe)[1] for keyframe in held_out[:: len(held_out) // 12 + 1]])
-    trial_map = fusion.surface_map(voxel)
-    progress("Fitting surfaces", 1, 2)
-    for points, view in thread_map(fusion.prepare, held_out):
-        fusion.add(points, view)
-    full_map = fusion.surface_map(voxel)
+    probes = [fusion.prepare(keyframe)[1] for keyframe in held_out[:: len(held_out) // 12 + 1]]
+    if device == "cpu":
+        voxel = fusion.finest_voxel(probes)
+        trial_map = fusion.surface_map(voxel)
+        progress("Fitting surfaces", 1, 2)
+        full = _with(fusion, held_out)
+        full_map = full.surface_map(voxel)
+    else:
+        # Once training takes seconds, these are the longest stage, and each uses one core. It costs a second copy.
+        with ThreadPoolExecutor(2) as pool:
+            ready, adding = pool.submit(_get_gpu_ready), pool.submit(lambda: _with(deepcopy(fusion), held_out))
+            voxel, full = fusion.finest_voxel(probes), adding.result()
+            fitting = pool.submit(full.surface_map, voxel)
+            trial_map, full_map = fusion.surface_map(voxel), fitting.result()
+            ready.result()
     progress("Fitting surfaces", 2, 2)
-    return trial_map, full_map, views, fusion.views[len(views) :] or views
+    return trial_map, full_map, views, full.views[len(views) :] or views
+
+
+def _with(fusion: Fusion, keyframes: list[Keyframe]) -> Fusion:
+    for points, view in thread_map(fusion.prepare, keyframes):
+        fusion.add(points, view)
+    return fusion
+
+
+def _get_gpu_ready() -> None:
+    from bitloc.learning.cuda_trainer import get_ready
+
+    get_ready()
 
 
 def _trials(

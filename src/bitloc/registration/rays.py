@@ -12,6 +12,11 @@ Vector = tuple[float, float, float]
 
 
 @inline
+def _floor(value: float) -> int:
+    return int(np.int64(math.floor(value)))  # on a GPU, math.floor gives a float
+
+
+@inline
 def _next_surfel(
     directory: np.ndarray, pages: np.ndarray, bricks: np.ndarray, surfels: np.ndarray,
     origin: Vector, direction: Vector, t: float, end: float,
@@ -20,7 +25,7 @@ def _next_surfel(
     (ox, oy, oz), (dx, dy, dz) = origin, direction
     per_x, per_y, per_z = 1 / (abs(dx) + 1e-12), 1 / (abs(dy) + 1e-12), 1 / (abs(dz) + 1e-12)
     while t < end:
-        i, j, k = math.floor(ox + t * dx), math.floor(oy + t * dy), math.floor(oz + t * dz)
+        i, j, k = _floor(ox + t * dx), _floor(oy + t * dy), _floor(oz + t * dz)
         page = page_at(directory, i, j, k)
         brick = brick_at(pages, page, i, j, k)
         span = 0 if brick else 3 if page else 31  # an empty brick or page is crossed in one step
@@ -72,22 +77,42 @@ def count_rays(grid: SurfelGrid, origin: np.ndarray, points: np.ndarray, counts:
             s, hit, t = _next_surfel(directory, pages, bricks, surfels, start, direction, t, length - 2)
 
 
+@inline
+def cast(
+    directory: np.ndarray, pages: np.ndarray, bricks: np.ndarray, surfels: np.ndarray, voxel: float,
+    origin: Vector, direction: Vector, draw: float, max_range: float,
+) -> float:  # fmt: skip
+    """A ray's range, or infinity. It ends where the light left in it falls below its draw from (0, 1)."""
+    start, t, light = (origin[0] / voxel, origin[1] / voxel, origin[2] / voxel), 0.0, 1.0
+    while True:
+        s, hit, t = _next_surfel(directory, pages, bricks, surfels, start, direction, t, max_range / voxel)
+        if s < 0:
+            return np.inf
+        light *= 1 - surfels[s, OPACITY] / OPAQUE
+        if light <= draw:
+            return hit * voxel
+
+
 @kernel
 def render(
     grid: SurfelGrid, origin: np.ndarray, directions: np.ndarray, draws: np.ndarray, max_ranges: np.ndarray
 ) -> np.ndarray:
-    """Each ray's range, or infinity. A ray ends where the light left in it falls below its draw from (0, 1)."""
+    """What `cast` gives for each ray from one origin."""
     directory, pages, bricks, surfels, voxel = grid
-    start = (origin[0] / voxel, origin[1] / voxel, origin[2] / voxel)
-    ranges = np.full(len(directions), np.inf)
+    start, ranges = (origin[0], origin[1], origin[2]), np.empty(len(directions))
     for r in range(len(directions)):
-        direction, t, light = (directions[r, 0], directions[r, 1], directions[r, 2]), 0.0, 1.0
-        while True:
-            s, hit, t = _next_surfel(directory, pages, bricks, surfels, start, direction, t, max_ranges[r] / voxel)
-            if s < 0:
-                break
-            light *= 1 - surfels[s, OPACITY] / OPAQUE
-            if light <= draws[r]:
-                ranges[r] = hit * voxel
-                break
+        direction = directions[r, 0], directions[r, 1], directions[r, 2]
+        ranges[r] = cast(directory, pages, bricks, surfels, voxel, start, direction, draws[r], max_ranges[r])
+    return ranges
+
+
+@kernel
+def clearances(grid: SurfelGrid, origins: np.ndarray, directions: np.ndarray, max_ranges: np.ndarray) -> np.ndarray:
+    """How far each ray gets from its own origin before it has lost most of its light, or infinity."""
+    directory, pages, bricks, surfels, voxel = grid
+    ranges = np.empty(len(origins))
+    for r in range(len(origins)):
+        start = origins[r, 0], origins[r, 1], origins[r, 2]
+        direction = directions[r, 0], directions[r, 1], directions[r, 2]
+        ranges[r] = cast(directory, pages, bricks, surfels, voxel, start, direction, 0.2, max_ranges[r])
     return ranges
