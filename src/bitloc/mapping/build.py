@@ -60,10 +60,7 @@ def build(
     # Some scans stay out of a trial map and out of training, so that the site can be tried on them.
     every = int(np.clip(len(keyframes) // 25, 4, 10))
     held_out, kept = keyframes[every // 2 :: every], [k for i, k in enumerate(keyframes) if i % every != every // 2]
-    fusion = Fusion(sensor, T_map_local, route_m)
-    for points, view in tracked(thread_map(fusion.prepare, kept), len(kept), "Fusing scans", progress):
-        fusion.add(points, view)
-    trial_map, full_map, views, unseen = _fit_maps(fusion, held_out, device, progress)
+    trial_map, full_map, views, unseen = _fuse(Fusion(sensor, T_map_local, route_m), kept, held_out, device, progress)
 
     from bitloc.mapping.teaching import teach  # only now is torch worth its seconds and its memory
 
@@ -126,10 +123,12 @@ def _keyframes(sources: Sequence[Source], poses: Sequence[Poses]) -> list[Keyfra
     return keyframes
 
 
-def _fit_maps(
-    fusion: Fusion, held_out: list[Keyframe], device: str, progress: Progress
+def _fuse(
+    fusion: Fusion, kept: list[Keyframe], held_out: list[Keyframe], device: str, progress: Progress
 ) -> tuple[SurfaceMap, SurfaceMap, list[PosedView], list[PosedView]]:
     """The maps without and with the held-out keyframes, and the views of the kept and the held-out ones."""
+    for points, view in tracked(thread_map(fusion.prepare, kept), len(kept), "Fusing scans", progress):
+        fusion.add(points, view)
     progress("Fitting surfaces", 0, 2)
     views = list(fusion.views)
     if not views:
@@ -142,7 +141,7 @@ def _fit_maps(
         full = _with(fusion, held_out)
         full_map = full.surface_map(voxel)
     else:
-        # Once training takes seconds, these are the longest stage, and each uses one core. It costs a second copy.
+        # Once training takes seconds, this is the longest stage. A map uses one core, so both are fitted at once.
         with ThreadPoolExecutor(2) as pool:
             ready, adding = pool.submit(_get_gpu_ready), pool.submit(lambda: _with(deepcopy(fusion), held_out))
             voxel, full = fusion.finest_voxel(probes), adding.result()
