@@ -32,6 +32,12 @@ def describe(points, max_range, shift_y):
     return heights
 
 
+def prepared_map(scans, poses):
+    thinned = (small_gicp.voxelgrid_sampling(points, 0.1).points()[:, :3] for points in scans)
+    merged = np.vstack([transform(pose, points) for points, pose in zip(thinned, poses, strict=True)])
+    return small_gicp.preprocess_points(merged, MAP_VOXEL, num_threads=1)
+
+
 class ScanContextGicp:
     def __init__(self, drive, trajectory):
         scans = [drive[i].points for i in range(len(drive))]
@@ -45,9 +51,7 @@ class ScanContextGicp:
         self.descriptors = descriptors.reshape(len(entries), -1)
         self.filled = descriptors.any(axis=2).astype(np.float32)
         self.poses = np.array([pose @ make_pose(np.eye(3), (0, side, 0)) for _, pose, side in entries])
-        thinned = (small_gicp.voxelgrid_sampling(points, 0.1).points()[:, :3] for points in scans)
-        merged = np.vstack([transform(pose, points) for points, pose in zip(thinned, trajectory.poses, strict=True)])
-        self.map, self.tree = small_gicp.preprocess_points(merged, MAP_VOXEL, num_threads=1)
+        self.map, self.tree = prepared_map(scans, trajectory.poses)
         self.turns = (np.arange(SECTORS) - np.arange(SECTORS)[:, None]) % SECTORS
 
     def propose(self, points):

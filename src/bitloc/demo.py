@@ -35,5 +35,5 @@ def run_demo(
         simulate("town", seed, day=day, reverse=bool(day), spacing=spacing, length=length).save(folder / name, progress)
     build(folder / "map", folder / "map/poses.tum", folder / "site", steps=steps, seed=seed, progress=progress)
     site = Site.load(folder / "site")
-    localize(site, folder / "query", folder / "run", progress)
+    localize(site, folder / "query", folder / "run", progress, independent=True)
     return site, evaluate(folder / "run", folder / "query/poses.tum")

@@ -1,12 +1,18 @@
 """What each command does. Results go to standard output, and all else to standard error."""
 
 import json
-import sys
+import math
 from argparse import Namespace
+from collections import Counter
 from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import bitloc
 from bitloc.cli.display import shown_progress
+
+if TYPE_CHECKING:
+    from bitloc.tracking.settings import Settings
 
 
 def demo(args: Namespace) -> None:
@@ -25,20 +31,50 @@ def build(args: Namespace) -> None:
             preset=args.preset,
             steps=args.steps,
             seed=args.seed,
+            device=args.device,
             progress=progress,
         )
     print(f"{site.sensor}\n{site.check}\nSaved the site to {args.output}.")
 
 
 def localize(args: Namespace) -> None:
-    drive = bitloc.open_drive(args.drive)
-    if not args.independent:
-        print(
-            "Note: bitloc has no tracker, so each scan is localized on its own, as with --independent.", file=sys.stderr
-        )
+    drive, start = bitloc.open_drive(args.drive), None
+    if args.initial_pose:
+        from bitloc.geometry.poses import make_pose, yaw_rotation
+
+        start = make_pose(yaw_rotation(math.radians(args.initial_pose[3] % 360)), args.initial_pose[:3])
     with shown_progress() as progress:
-        outcomes = bitloc.localize(bitloc.Site.load(args.site), drive, args.output, progress)
-    print(f"Found {outcomes.pop('tracking', 0)} of {len(drive)} scans. Saved the run to {args.output}.")
+        outcomes = bitloc.localize(
+            bitloc.Site.load(args.site, args.device), drive, args.output, progress, independent=args.independent,
+            initial_pose=start, odometry=args.odometry, imu=args.imu, gnss=args.gnss, settings=_settings(args),
+        )  # fmt: skip
+    _summarize(outcomes, args.output)
+
+
+def odometry(args: Namespace) -> None:
+    with shown_progress() as progress:
+        outcomes = bitloc.run_odometry(
+            args.drive, args.output, progress, odometry=args.odometry, imu=args.imu, settings=_settings(args)
+        )
+    _summarize(outcomes, args.output)
+
+
+def _settings(args: Namespace) -> "Settings":
+    from bitloc.io.matrices import read_pose
+
+    mounts = {"T_base_sensor": read_pose(Path(args.mounting))} if args.mounting else {}
+    if args.imu_mounting:
+        mounts["R_imu_lidar"] = read_pose(Path(args.imu_mounting))[:3, :3]
+    return bitloc.Settings(**mounts)
+
+
+def _summarize(outcomes: Counter[str], output: str) -> None:
+    total, posed = outcomes.total(), {state: outcomes.pop(state, 0) for state in ("tracking", "degraded", "coasting")}
+    print(f"Found {sum(posed.values())} of {total} scans. Saved the run to {output}.")
+    if posed["degraded"]:
+        print(f"  Degraded for {posed['degraded']}: the surroundings leave a direction to the motion model.")
+    if posed["coasting"]:
+        print(f"  Coasting for {posed['coasting']}: the scan is blocked, or off the map.")
     for reason, count in outcomes.most_common():
         print(f"  No pose for {count}: {reason}.")
 

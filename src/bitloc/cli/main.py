@@ -37,10 +37,22 @@ def _parser() -> argparse.ArgumentParser:
         )
         trains.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
 
-    localize = command("localize", "Find a pose for each scan of a drive.", "site drive/scans -o run --independent")
+    localize = command("localize", "Track a drive on a site, from a cold start.", "site drive/scans -o run")
     localize.add_argument("site", metavar="SITE", help="a folder made by `bitloc build`")
-    localize.add_argument("drive", metavar="DRIVE", help="a folder of scans, or one scan")
-    localize.add_argument("-o", "--output", required=True, metavar="RUN", help="a new folder, or a run to replace")
+    odometry = command("odometry", "Follow a drive with no map.", "drive/scans -o run --imu imu.csv")
+    for follows in (localize, odometry):
+        follows.add_argument("drive", metavar="DRIVE", help="a folder of scans, or one scan")
+        follows.add_argument("-o", "--output", required=True, metavar="RUN", help="a new folder, or a run to replace")
+        follows.add_argument("--odometry", metavar="FILE", help="a TUM trajectory from the wheels")
+        follows.add_argument("--mounting", metavar="FILE", help="T_base_sensor, if the odometry is of the base")
+        follows.add_argument("--imu", metavar="FILE", help="CSV: stamp,gx,gy,gz,ax,ay,az")
+        follows.add_argument("--imu-mounting", metavar="FILE", help="T_imu_sensor, if their axes differ")
+    localize.add_argument(
+        "--initial-pose", nargs=4, type=float, metavar=("X", "Y", "Z", "YAW_DEG"), help="roughly; it is checked"
+    )
+    localize.add_argument("--gnss", metavar="FILE", help="CSV: stamp,x,y,radius in the map's frame; narrows searches")
+    for runs_network in (build, localize):
+        runs_network.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: %(default)s")
     localize.add_argument("--independent", action="store_true", help="use no history: find each scan on its own")
 
     register = command(

@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from bitloc.errors import BitlocError
+
 
 def make_pose(rotation: np.ndarray, translation: np.ndarray) -> np.ndarray:
     """(..., 3, 3) and (..., 3) -> (..., 4, 4)."""
@@ -52,3 +54,29 @@ def pose_difference(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarra
     distance = np.sqrt(np.square(a[..., :3, 3] - b[..., :3, 3]).sum(-1))
     chord = np.sqrt(np.square(a[..., :3, :3] - b[..., :3, :3]).sum((-1, -2)) / 8)
     return distance, (360 / math.pi) * np.arcsin(np.minimum(chord, 1.0))
+
+
+def checked_pose(values: np.ndarray, name: str, mend: bool = True) -> np.ndarray:
+    """A user's pose as a new float64 array. One that was typed has few digits, so `mend` makes it exactly rigid."""
+    pose = checked_matrix(values, 4, name)
+    turn = pose[:3, :3]
+    if abs(pose[3] - (0, 0, 0, 1)).max() > 1e-6:
+        raise BitlocError(f"{name} must have the last row 0 0 0 1, not {pose[3].tolist()}. Is it transposed?")
+    if (error := abs(turn @ turn.T - np.eye(3)).max()) > 0.02 or np.linalg.det(turn) < 0:
+        raise BitlocError(f"{name} is not a rigid transform: its upper left 3×3 must be a rotation.")
+    if mend and error > 1e-9:
+        left, _, right = np.linalg.svd(turn)
+        pose[:3, :3] = left @ right
+    return pose
+
+
+def checked_matrix(values: np.ndarray, side: int, name: str) -> np.ndarray:
+    try:
+        matrix = np.array(values, np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise BitlocError(f"{name} must be a {side}×{side} array of numbers: {error}") from error
+    if matrix.shape != (side, side):
+        raise BitlocError(f"{name} must be a {side}×{side} array, not one of shape {matrix.shape}.")
+    if not (abs(matrix) < 1e15).all():
+        raise BitlocError(f"{name} holds a number that is not finite, or is absurdly large.")
+    return matrix

@@ -31,3 +31,22 @@ class Sweep(NamedTuple):
             if abs(seam) > 0.98:
                 return cls(float(np.angle(seam)), turn, start, period)
         return None
+
+
+class Phases(NamedTuple):
+    """Points' times as registration takes them."""
+
+    values: np.ndarray
+    """In sweeps from the middle one; zeros without usable times."""
+    stamp: float | None
+    """The scan's stamp on that scale, or None."""
+    seconds: float
+    """Of a sweep."""
+
+    @classmethod
+    def of(cls, times: np.ndarray | None, count: int) -> "Phases":
+        if times is None or not count or not 0 < (span := float(np.ptp(times))) < np.inf:
+            return cls(np.zeros(count), None, 0.1)
+        middle, sweep = float(times.min()) + span / 2, max(span, 0.1)
+        # Times that count from somewhere else, such as the epoch, put the stamp at the first of them.
+        return cls((times - middle) / sweep, (-middle if abs(middle) < 1.5 * sweep else -span / 2) / sweep, sweep)

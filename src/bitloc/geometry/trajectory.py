@@ -40,7 +40,7 @@ class Trajectory:
         recorded = np.minimum(abs(stamps - self.stamps[before]), abs(stamps - self.stamps[after])) <= SAME_INSTANT_S
         between = (stamps >= self.stamps[0]) & (stamps <= self.stamps[-1]) & (gap <= max_gap_s)
         start, end = self.poses[before], self.poses[after]
-        turn = Rotation.from_rotvec(share * _twist(start, end)[:, :3]).as_matrix()
+        turn = Rotation.from_rotvec(share * twists_between(start, end)[:, :3]).as_matrix()
         position = start[:, :3, 3] + share * (end[:, :3, 3] - start[:, :3, 3])
         return make_pose(start[:, :3, :3] @ turn, position), recorded | between
 
@@ -48,7 +48,7 @@ class Trajectory:
         """(N, 6) angular (rad/s) and linear (m/s) velocity at the stamps, in the sensor's axes."""
         if len(self) < 2:
             return np.zeros((len(stamps), 6))
-        rates = _twist(self.poses[:-1], self.poses[1:]) / np.diff(self.stamps)[:, None]
+        rates = twists_between(self.poses[:-1], self.poses[1:]) / np.diff(self.stamps)[:, None]
         middles = (self.stamps[:-1] + self.stamps[1:]) / 2
         return np.stack([np.interp(stamps, middles, rate) for rate in rates.T], axis=1)
 
@@ -60,7 +60,7 @@ def deskew(points: np.ndarray, times: np.ndarray, velocity: np.ndarray) -> np.nd
     return points + swept + np.cross(turn, swept) / 2
 
 
-def _twist(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+def twists_between(start: np.ndarray, end: np.ndarray) -> np.ndarray:
     """The screw motion from each start to its end: rotation vector, then translation along the arc."""
     step = invert(start) @ end
     turn = Rotation.from_matrix(step[:, :3, :3]).as_rotvec()

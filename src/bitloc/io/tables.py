@@ -27,6 +27,14 @@ class Table:
     def width(self) -> int:
         return len(self.rows[0]) if self.rows else 0
 
+    def named(self, patterns: Sequence[str]) -> list[int] | None:
+        """The column for each pattern, if a header names them all."""
+        for names in reversed(self.headers):
+            found = [[i for i, name in enumerate(names) if re.fullmatch(pattern, name)] for pattern in patterns]
+            if all(found) and len(names) == self.width:
+                return [matches[0] for matches in found]
+        return None
+
     def numbers(self, columns: Sequence[int]) -> np.ndarray:
         """(rows, columns), all finite."""
         values = np.array([[_number(row[column]) for column in columns] for row in self.rows])

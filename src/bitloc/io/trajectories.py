@@ -41,6 +41,10 @@ def read_trajectory(path: str | os.PathLike[str]) -> Trajectory:
     return Trajectory(stamps, make_pose(Rotation.from_quat(values[first, 4:]).as_matrix(), values[first, 1:4]))
 
 
+def as_trajectory(source: Trajectory | str | os.PathLike[str]) -> Trajectory:
+    return source if isinstance(source, Trajectory) else read_trajectory(source)
+
+
 def write_trajectory(path: str | os.PathLike[str], trajectory: Trajectory) -> None:
     lines = (tum_line(stamp, pose) for stamp, pose in zip(trajectory.stamps, trajectory.poses, strict=True))
     Path(path).write_text("".join(lines), encoding="utf-8")
@@ -56,10 +60,8 @@ def tum_line(stamp: float, pose: np.ndarray) -> str:
 
 
 def _columns(path: Path, table: Table) -> list[int]:
-    for names in reversed(table.headers):
-        named = [[i for i, name in enumerate(names) if re.fullmatch(pattern, name)] for pattern in _COLUMN_NAMES]
-        if all(named) and len(names) == table.width:
-            return [matches[0] for matches in named]
+    if named := table.named(_COLUMN_NAMES):
+        return named
     has_index = table.width == 9 and (np.diff(table.numbers([0])[:, 0]) == 1).all()
     if table.width != 8 and not has_index:
         raise BitlocError(

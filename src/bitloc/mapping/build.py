@@ -17,7 +17,7 @@ from bitloc.errors import BitlocError
 from bitloc.geometry.poses import invert
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.drives import Drive, as_drive
-from bitloc.io.trajectories import read_trajectory
+from bitloc.io.trajectories import as_trajectory
 from bitloc.jit import thread_map
 from bitloc.mapping.calibrate import find_look_alikes, measure_fit
 from bitloc.mapping.keyframes import Keyframe, check_extent, route_points, select_keyframes
@@ -111,7 +111,7 @@ def _keyframes(sources: Sequence[Source], poses: Sequence[Poses]) -> list[Keyfra
         )
     keyframes = []
     for source, given in zip(sources, poses, strict=True):
-        chosen = select_keyframes(as_drive(source), given if isinstance(given, Trajectory) else read_trajectory(given))
+        chosen = select_keyframes(as_drive(source), as_trajectory(given))
         check_extent(chosen)
         keyframes += settle_skew(chosen)
     if len(keyframes) < _MIN_KEYFRAMES:

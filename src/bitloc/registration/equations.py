@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from bitloc.geometry.small import Vector, cross, dot, single
+from bitloc.geometry.small import Vector, block_at, cross, dot, plus, put_row, row_at, scaled, single, times
 from bitloc.jit import inline, kernel
 
 # The rows of an array of matches, which has a float32 column for each point.
@@ -111,3 +111,23 @@ def advance(matches: np.ndarray, phases: np.ndarray, step: np.ndarray) -> None:
             normal = matches[NORMAL, p], matches[NORMAL + 1, p], matches[NORMAL + 2, p]
             change = dot(normal, shift) + dot(normal, cross(turn, lever))
             matches[RESIDUAL, p] += change * np.float32(phases[p]) if part else change
+
+
+@inline
+def lever_of(pose: np.ndarray, motion: np.ndarray, point: Vector, phase: float) -> Vector:
+    """From the sensor to a point, in the target's axes. An empty `motion` is none."""
+    lever = times(block_at(pose, 0, 0), point)
+    if len(motion) == 0:
+        return lever
+    turn = scaled((motion[3], motion[4], motion[5]), phase)
+    swept = cross(turn, lever)
+    return plus(plus(plus(lever, swept, 1.0), cross(turn, swept), 0.5), (motion[0], motion[1], motion[2]), phase)
+
+
+@kernel
+def straightened(points: np.ndarray, phases: np.ndarray, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
+    """Each point's lever: the scan without its sweep's bend, in the target's axes, about the sensor at mid-sweep."""
+    levers = np.empty((len(points), 3))
+    for p in range(len(points)):
+        put_row(levers, p, 0, lever_of(pose, motion, row_at(points, p, 0), phases[p]))
+    return levers

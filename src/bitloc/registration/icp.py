@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitloc.geometry.small import Vector, block_at, cross, plus, row_at, scaled, times
-from bitloc.jit import inline, kernel
+from bitloc.geometry.small import plus, row_at, scaled
+from bitloc.jit import kernel
 from bitloc.registration.equations import (
     DOUBTFUL_TILT,
     RESIDUAL,
+    lever_of,
     normal_equations,
     put_match,
     room_for_matches,
@@ -35,24 +36,13 @@ class SurfelProblem(NamedTuple):
         return match(self.grid, self.points[:count], self.phases, pose, motion)
 
 
-@inline
-def _lever(pose: np.ndarray, motion: np.ndarray, point: Vector, phase: float) -> Vector:
-    """From the sensor to a point, in the map's axes. An empty `motion` is none."""
-    lever = times(block_at(pose, 0, 0), point)
-    if len(motion) == 0:
-        return lever
-    turn = scaled((motion[3], motion[4], motion[5]), phase)
-    swept = cross(turn, lever)
-    return plus(plus(plus(lever, swept, 1.0), cross(turn, swept), 0.5), (motion[0], motion[1], motion[2]), phase)
-
-
 @kernel
 def match(grid: SurfelGrid, points: np.ndarray, phases: np.ndarray, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
     """Each point with the nearest surfel of the eight voxels around it."""
     directory, pages, bricks, surfels, voxel = grid
     matches, position = room_for_matches(len(points)), (pose[0, 3], pose[1, 3], pose[2, 3])
     for p in range(len(points)):
-        lever = _lever(pose, motion, row_at(points, p, 0), phases[p])
+        lever = lever_of(pose, motion, row_at(points, p, 0), phases[p])
         x, y, z = scaled(plus(lever, position, 1.0), 1 / voxel)
         s, dx, dy, dz = nearest_surfel(directory, pages, bricks, surfels, x, y, z)
         at = np.uint64(max(s, 0))

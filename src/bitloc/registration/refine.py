@@ -10,7 +10,7 @@ import numpy as np
 from bitloc.geometry.small import block_at
 from bitloc.jit import kernel
 from bitloc.registration.diagnosis import FIRM, SEEN, Diagnosis, diagnose_matches
-from bitloc.registration.equations import advance, cost, normal_equations, room_for_rows
+from bitloc.registration.equations import NORMAL, RESIDUAL, advance, cost, normal_equations, room_for_rows
 from bitloc.registration.solver import Report, solve
 from bitloc.registration.steps import moved, step_between, travel
 
@@ -18,6 +18,7 @@ MIN_MATCHES = 30
 _MAX_ROUNDS, _MAX_HALVINGS = 10, 3
 _FROZEN_STEPS = 3  # a step on frozen matches costs a twentieth of matching again
 _SETTLED = 0.1  # in kernel widths: a shorter step changes too few matches to be worth new ones
+_STIFF = 1e6
 _COVARIANCE_INFLATION = 16  # residuals of neighbouring points are far from independent
 _COVARIANCE_FLOOR = np.diag([0.01**2] * 3 + [np.radians(0.1) ** 2] * 3)
 
@@ -82,11 +83,13 @@ def refine(
     problem: Problem, pose: np.ndarray, prior: np.ndarray, widths: Sequence[float], counts: Sequence[int],
     motion: np.ndarray | None = None,
 ) -> Alignment:  # fmt: skip
-    """Iterate at each of the falling kernel `widths`, on that many points. With a `motion`, solve for it too.
+    """Iterate at each of the falling kernel `widths`, on that many points. Given the expected `motion` in
+    the sweep, solve for that too.
 
     A few points can miss the little that constrains a direction, so all are used as soon as one looks weak.
     """
     motion, phases = np.zeros(0) if motion is None else motion, problem.phases
+    expected = motion
     count, rounds, settled = -1, 0, False
     costs: list[float] = []
     for width, wanted in zip(widths, counts, strict=True):
@@ -99,7 +102,7 @@ def refine(
             costs.append(level)
             offset = step_between(prior, pose)
             step, frozen, information, variance, solver, *fields = _descend(
-                matches, phases, width, motion, offset, problem.noisiest_tilt
+                matches, phases, width, motion - expected, offset, problem.noisiest_tilt
             )
             diagnosis, rounds, settled = Diagnosis(*fields), rounds + 1, False
             if count < len(phases) and (found < MIN_MATCHES or diagnosis.ratios.min() < doubtful):
@@ -127,6 +130,18 @@ def refine(
     return Alignment(pose, motion, diagnosis, information, variance, matches, costs, rounds, settled, solver)
 
 
+def agreement(matches: np.ndarray, diagnosis: Diagnosis, tolerance: float) -> float:
+    """Along the seen direction where it is lowest, the share of the points near a surface that lie on it.
+
+    Ground agrees at any wrong pose along it. The surfaces that face the error do not.
+    """
+    facing = diagnosis.twists[:3, :3][diagnosis.ratios[:3] >= SEEN] @ matches[NORMAL : NORMAL + 3]
+    if not len(facing):
+        return 0.0
+    on, near = (facing * (abs(matches[RESIDUAL]) < tolerance)) @ facing.T, facing @ facing.T
+    return float(np.linalg.eigvals(np.linalg.solve(near + 1e-9 * np.eye(len(near)), on)).real.min())
+
+
 @kernel
 def _descend(
     matches: np.ndarray, phases: np.ndarray, width: float, motion: np.ndarray, offset: np.ndarray, most_tilt: float
@@ -141,6 +156,9 @@ def _descend(
     for n in range(_FROZEN_STEPS):
         if n:
             normal_equations(frozen, phases, width, motion, rows, system)
+        for i in range(36 if size > 6 else 0):  # what a pose cannot see, the motion in its sweep cannot either
+            system[6 + i // 6, 6 + i % 6] += _STIFF * held[i // 6, i % 6]
+            system[6 + i // 6, size] += _STIFF * held[i // 6, i % 6] * motion[i % 6]
         for i in range(size * size):
             information[i // size, i % size] = system[i // size, i % size]
         report = solve(system, block_at(held, 0, 0), block_at(held, 3, 3), offset, step)

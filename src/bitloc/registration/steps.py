@@ -65,13 +65,25 @@ def twist_in_frame(twists: np.ndarray, T_new_old: np.ndarray) -> np.ndarray:
     return np.concatenate([twists[..., :3] @ T_new_old[:3, :3].T + np.cross(T_new_old[:3, 3], spins), spins], -1)
 
 
+@kernel
 def screw_step(twist: np.ndarray) -> np.ndarray:
     """The step that follows a twist all along its arc, so that a slide through a curved tunnel stays inside it."""
-    angle = float(np.linalg.norm(twist[3:])) + 1e-12
-    swept = np.cross(twist[3:], twist[:3])
-    bend = 2 * (math.sin(angle / 2) / angle) ** 2 * swept
-    shortfall = (1 - math.sin(angle) / angle) / angle**2 * np.cross(twist[3:], swept)
-    return np.append(twist[:3] + bend + shortfall, twist[3:])
+    shift, turn, step = (twist[0], twist[1], twist[2]), (twist[3], twist[4], twist[5]), twist.copy()
+    angle, swept = math.sqrt(dot(turn, turn)) + 1e-12, cross(turn, shift)
+    shift = plus(shift, swept, 2 * (math.sin(angle / 2) / angle) ** 2)
+    step[0], step[1], step[2] = plus(shift, cross(turn, swept), (1 - math.sin(angle) / angle) / angle**2)
+    return step
+
+
+def rotated(pose: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """Both halves of a step, turned by a pose's rotation."""
+    return (step.reshape(2, 3) @ pose[:3, :3].T).ravel()
+
+
+def skew(vector: np.ndarray) -> np.ndarray:
+    """The matrix of the cross product with a vector."""
+    x, y, z = vector.tolist()
+    return np.array([[0.0, -z, y], [z, 0.0, -x], [-y, x, 0.0]])
 
 
 @kernel

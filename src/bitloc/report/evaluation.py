@@ -9,7 +9,6 @@ import numpy as np
 from bitloc.errors import BitlocError
 from bitloc.geometry.poses import pose_difference
 from bitloc.geometry.trajectory import Trajectory
-from bitloc.io.trajectories import read_trajectory
 from bitloc.report.runs import read_run
 
 RIGHT_M, RIGHT_DEG, WRONG_M = 0.5, 5.0, 2.0
@@ -66,9 +65,9 @@ def evaluate(run: Trajectory | str | os.PathLike[str], reference: Trajectory | s
     if not isinstance(run, Trajectory) and Path(run).is_dir():
         stamps, poses, stamps_assumed = read_run(Path(run))
     else:
-        trajectory = _as_trajectory(run)
+        trajectory = as_trajectory(run)
         stamps, poses, stamps_assumed = trajectory.stamps, trajectory.poses, False
-    reference = _as_trajectory(reference)
+    reference = as_trajectory(reference)
     true, paired = reference.at(stamps, 0.0 if stamps_assumed else _MAX_GAP_S)
     overlapping = (stamps >= reference.stamps[0]) & (stamps <= reference.stamps[-1])
     if not paired.any() or paired.sum() <= overlapping.sum() / 2 or (stamps_assumed and not paired.all()):
@@ -87,7 +86,3 @@ def evaluate(run: Trajectory | str | os.PathLike[str], reference: Trajectory | s
     spreads = map(Spread.of, pose_difference(poses[found], true[found]))
     scans = int(paired.sum())
     return Evaluation(scans, len(stamps) - scans, int(found.sum()), right, wrong, right / scans, *spreads)
-
-
-def _as_trajectory(source: Trajectory | str | os.PathLike[str]) -> Trajectory:
-    return source if isinstance(source, Trajectory) else read_trajectory(source)

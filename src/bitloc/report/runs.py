@@ -6,6 +6,7 @@ import os
 import time
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,43 +15,77 @@ from scipy.spatial.transform import Rotation
 
 from bitloc.errors import BitlocError, BitlocWarning
 from bitloc.geometry.poses import make_pose
+from bitloc.geometry.scan import Scan
+from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.drives import Drive, as_drive
 from bitloc.io.tables import read_text
 from bitloc.io.trajectories import pose_cells, tum_line
 from bitloc.progress import Progress, silent, tracked
 
 if TYPE_CHECKING:  # evaluating a run needs no kernels
+    from bitloc.site.estimate import Estimate
     from bitloc.site.site import Site
+    from bitloc.tracking.settings import Settings
 
+File = str | os.PathLike[str]
 _POSE_COLUMNS = ("x", "y", "z", "qx", "qy", "qz", "qw")
-COLUMNS = ("index", "stamp", "state", *_POSE_COLUMNS, "fit", "rival_fit", "milliseconds", "reason")
+COLUMNS = ("index", "stamp", "state", *_POSE_COLUMNS, "fit", "rival_fit", "milliseconds", "reason", "deviation", "weak")
 _FORMAT = "bitloc-run"
 UNREADABLE = "the scan could not be read"
 
 
 def localize(
-    site: "Site", drive: Drive | str | os.PathLike[str], output: str | os.PathLike[str], progress: Progress = silent
-) -> Counter[str]:
-    """Locate each scan on its own and write the run as it goes.
+    site: "Site", drive: Drive | File, output: File, progress: Progress = silent, *, independent: bool = False,
+    initial_pose: np.ndarray | None = None, odometry: Trajectory | File | None = None, imu: File | None = None,
+    gnss: File | None = None, settings: "Settings | None" = None,
+) -> Counter[str]:  # fmt: skip
+    """Track a drive on a site or, with `independent`, find each scan on its own. The run is written as it goes.
 
-    Returns how many scans were "tracking", and how many had each reason for no pose.
+    Returns how many scans had each state with a pose, and how many had each reason for none.
     """
-    drive, folder = as_drive(drive), Path(output)
+    from bitloc.report.feeds import Feed
+    from bitloc.tracking.localizer import Localizer
+
+    drive = as_drive(drive)
+    if not independent:
+        feed = Feed(Localizer(site, initial_pose, settings), drive, odometry, imu, gnss)
+        return _write_run(drive, Path(output), feed, "Tracking", progress)
+    if any(given is not None for given in (initial_pose, odometry, imu, gnss)):
+        raise BitlocError("Independent scans use no initial pose, odometry, IMU or GNSS. Leave out one or the other.")
+    return _write_run(drive, Path(output), lambda _, scan: site.locate(scan), "Localizing", progress)
+
+
+def run_odometry(
+    drive: Drive | File, output: File, progress: Progress = silent, *, odometry: Trajectory | File | None = None,
+    imu: File | None = None, settings: "Settings | None" = None,
+) -> Counter[str]:  # fmt: skip
+    """As `localize`, with no site: poses are in the frame of the first scan."""
+    from bitloc.report.feeds import Feed
+    from bitloc.tracking.odometry import Odometry
+
+    drive = as_drive(drive)
+    return _write_run(drive, Path(output), Feed(Odometry(settings), drive, odometry, imu), "Following", progress)
+
+
+def _write_run(
+    drive: Drive, folder: Path, estimator: Callable[[int, Scan], "Estimate"], stage: str, progress: Progress
+) -> Counter[str]:
     check_destination(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "run.json").write_text(json.dumps({"format": _FORMAT, "stamps_assumed": drive.stamps_assumed}))
     outcomes: Counter[str] = Counter()
+    unreadable = 0
     with (folder / "poses.tum").open("w", 1) as poses, (folder / "scans.csv").open("w", 1, newline="") as table:
         rows = csv.writer(table, lineterminator="\n")
         rows.writerow(COLUMNS)
-        for index, stamp in enumerate(tracked(drive.stamps.tolist(), len(drive), "Localizing", progress)):
+        for index, stamp in enumerate(tracked(drive.stamps.tolist(), len(drive), stage, progress)):
             try:
                 scan, reason = drive[index], ""
             except BitlocError as error:
                 warnings.warn(str(error), BitlocWarning, stacklevel=2)
-                scan, reason = None, UNREADABLE
+                scan, reason = Scan(np.empty((0, 3)), stamp=stamp), UNREADABLE
             start = time.perf_counter()
-            estimate = site.locate(np.empty((0, 3)) if scan is None else scan)
+            estimate = estimator(index, scan)
             evidence = f"{estimate.fit:.3f}", f"{estimate.rival_fit:.3f}", f"{1e3 * (time.perf_counter() - start):.2f}"
             pose, reason = estimate.T_map_sensor, reason or estimate.reason
             rows.writerow(
@@ -61,12 +96,15 @@ def localize(
                     *([""] * 7 if pose is None else pose_cells(pose)),
                     *evidence,
                     reason,
+                    "" if estimate.covariance is None else f"{np.sqrt(np.trace(estimate.covariance[:3, :3])):.3f}",
+                    len(estimate.weak),
                 ]
             )
             if pose is not None:
                 poses.write(tum_line(stamp, pose))
-            outcomes[reason or estimate.state.value] += 1
-    if outcomes[UNREADABLE] == len(drive):
+            outcomes[reason if pose is None else estimate.state.value] += 1
+            unreadable += reason == UNREADABLE
+    if unreadable == len(drive):
         raise BitlocError("None of the scans could be read.")
     return outcomes
 

@@ -8,9 +8,9 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from bitloc.errors import BitlocError
-from bitloc.geometry.poses import make_pose, yaw_rotation
+from bitloc.geometry.poses import invert, make_pose, yaw_rotation
 from bitloc.geometry.scan import Scan
-from bitloc.geometry.trajectory import Trajectory
+from bitloc.geometry.trajectory import Trajectory, twists_between
 from bitloc.io.pcd import write_pcd
 from bitloc.io.trajectories import write_trajectory
 from bitloc.jit import thread_map
@@ -76,6 +76,28 @@ class SimulatedDrive:
         angles = waves * np.radians(route.sway_deg)
         angles[:, 2] += heading + np.pi * self._reverse
         return make_pose(Rotation.from_euler("xyz", angles).as_matrix(), position)
+
+    def odometry(self, scale_error: float = 0.02) -> Trajectory:
+        """What wheels would report at the scans' stamps: too long by `scale_error`, and a little off in each step."""
+        rng, truth, poses = np.random.default_rng([*self._seed, 4]), self.trajectory.poses, [np.eye(4)]
+        for step in invert(truth[:-1]) @ truth[1:]:
+            slip = rng.normal(0, (0.01, 0.01, 0.002)) * np.sqrt(np.linalg.norm(step[:3, 3]))
+            shift = step[:3, 3] * (1 + scale_error) + (*slip[:2], 0)
+            poses.append(poses[-1] @ make_pose(yaw_rotation(slip[2]) @ step[:3, :3], shift))
+        return Trajectory(self.stamps, np.array(poses))
+
+    def imu(self, gyro_bias: tuple[float, float, float] = (0.0, 0.0, 0.0), rate: float = 200.0) -> np.ndarray:
+        """(N, 7) stamps, rates and accelerations, in the sensor's axes."""
+        rng, stamps = (
+            np.random.default_rng([*self._seed, 5]),
+            np.arange(self.stamps[0] - 0.1, self.stamps[-1] + 0.2, 1 / rate),
+        )
+        before, now, after = (self.poses_at(stamps + step) for step in (-0.02, 0.0, 0.02))
+        force = (before + after - 2 * now)[:, :3, 3] / 0.02**2 + (0, 0, 9.81)
+        clean = np.hstack(
+            [twists_between(before, after)[:, :3] / 0.04 + gyro_bias, np.einsum("nij,ni->nj", now[:, :3, :3], force)]
+        )
+        return np.column_stack([stamps, rng.normal(clean, np.repeat([0.003, 0.03], 3))])
 
     def save(self, folder: str | os.PathLike[str], progress: Progress = silent) -> None:
         """Write `scans/*.pcd`, `times.txt` and `poses.tum` into a folder that has no `scans` yet."""

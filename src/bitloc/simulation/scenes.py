@@ -56,6 +56,18 @@ def _street_side(
             props.car(world, daily, at(along + daily.normal(0, 0.4), 4.8), yaw + daily.normal(0, 0.03))
 
 
+def underpass(fixed: Rng, daily: Rng, length: float = 200.0) -> Scene:
+    """A street that runs through a bare square tunnel of that length."""
+    world, street = World((length + 320, 100), fixed), 70.0
+    entry, origin = 90 + street, np.array([0, 50, 0])
+    for hand in (-1, 1):
+        world.box((entry + length / 2, 50 + 4.75 * hand, 0), (length, 0.5, 5))
+        for start, end in ((10, entry - 3), (entry + length + 3, length + 310)):
+            _street_side(world, fixed, daily, origin, 0.0, hand, start, end)
+    world.box((entry + length / 2, 50, 5), (length, 10, 0.5))
+    return Scene(world, Route(np.array([(90, 50, 0), (entry + length + street, 50, 0)]), 8.0, 1.8, lane=1.75))
+
+
 def car_park(fixed: Rng, daily: Rng, floors: int = 3) -> Scene:
     """Identical decks joined by ramps. Only the day's cars tell one from another."""
     world, storey = World((80, 60), fixed), 3.0
@@ -164,5 +176,5 @@ def _cut(waypoints: list | np.ndarray, length: float) -> np.ndarray:
 
 SCENES: dict[str, Callable[..., Scene]] = {
     scene.__name__: scene
-    for scene in (town, car_park, terrain, courtyard, orchard, corridor, tunnel, pipe, gallery, hall, apron)
+    for scene in (town, underpass, car_park, terrain, courtyard, orchard, corridor, tunnel, pipe, gallery, hall, apron)
 }

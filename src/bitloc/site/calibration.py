@@ -33,6 +33,10 @@ class Calibration:
         turn_cost = 0.0 if all_round else 6.0  # the metres that facing 60° another way counts as
         return _nearest(*self._keys[:2], pose, turn_cost, min(count, len(self.poses)))
 
+    def gap(self, impostor_fit: float) -> float:
+        """Between the usual fit and an impostor's, which is the scale on which fits are judged."""
+        return max(self.usual_fit - impostor_fit, 0.15 * self.usual_fit)
+
     def twins(self, scans: np.ndarray, pose: np.ndarray) -> np.ndarray:
         """Where `pose` would be mistaken for, if it were confused as each of those scans was."""
         return self._keys[2][scans] @ pose

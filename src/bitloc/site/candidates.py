@@ -6,7 +6,7 @@ import numpy as np
 
 from bitloc.jit import kernel
 from bitloc.registration.correlation import HEADINGS, search
-from bitloc.registration.equations import DISTANCE, LEVER, NORMAL, RESIDUAL, TILT
+from bitloc.registration.equations import DISTANCE, NORMAL, RESIDUAL, TILT, straightened
 from bitloc.registration.icp import FLAT_TILT, SurfelProblem, align, match
 from bitloc.registration.rays import render
 from bitloc.registration.refine import Alignment, refine
@@ -17,6 +17,7 @@ from bitloc.site.sample import Sample
 DISTINCT_M, DISTINCT_DEG = 1.0, 8.0
 """Poses further apart than either are different answers."""
 FINAL_POINTS = 900
+_TRACKED = 2000  # at most, when a direction looks weak
 _CONFLICT_RAYS = 400
 _COARSE_WIDTHS = np.array([0.7, 0.7, 0.5, 0.4, 0.3, 0.25])  # in coarse voxels
 _FINE_WIDTHS = np.array([4.0, 3.0, 3.0, 2.0, 2.0, 1.5, 1.5])  # in tolerances
@@ -66,7 +67,7 @@ class Matcher:
         """Pull seeds onto the coarse map, and keep the best."""
         grid, sample, poses = self.surfaces.coarse.grid, self.sample, seeds.copy()
         widths, still = _COARSE_WIDTHS * grid.voxel, np.zeros((len(poses), 0))
-        fits = align(grid, sample.points[:160], sample.phases, poses, still, widths, 0.08 * grid.voxel)
+        fits = align(grid, sample.points[:160], sample.phases.values, poses, still, widths, 0.08 * grid.voxel)
         return poses[best_distinct(poses, fits, 0.4 * grid.voxel, 2.0, keep, 0.6)]
 
     def register(
@@ -75,7 +76,9 @@ class Matcher:
         """Align poses to the fine map and score the best. Those that could matter get the final polish."""
         grid, sample, poses = self.surfaces.fine.grid, self.sample, poses.copy()
         motions = np.zeros((len(poses), 6 * sample.moving)) + (0 if motion is None else motion)
-        fits = align(grid, sample.points[:320], sample.phases, poses, motions, _FINE_WIDTHS * self.tolerance, 0.02)
+        fits = align(
+            grid, sample.points[:320], sample.phases.values, poses, motions, _FINE_WIDTHS * self.tolerance, 0.02
+        )
         candidates = []
         for n in best_distinct(poses, fits, DISTINCT_M / 2, DISTINCT_DEG / 2, keep, 0.0):
             pose, moved = poses[n : n + 1], motions[n : n + 1]
@@ -84,7 +87,15 @@ class Matcher:
             if rough and not (promising and rough.fit > 0.7 * fit_to_match):
                 candidates.append(rough)
                 continue
-            align(grid, sample.points[:FINAL_POINTS], sample.phases, pose, moved, _FINAL_WIDTHS * self.tolerance, 0.004)
+            align(
+                grid,
+                sample.points[:FINAL_POINTS],
+                sample.phases.values,
+                pose,
+                moved,
+                _FINAL_WIDTHS * self.tolerance,
+                0.004,
+            )
             candidates.append(self.score(pose[0], moved[0]))
         return candidates
 
@@ -92,13 +103,30 @@ class Matcher:
         """Register one pose at length, for a sweep bent by a sharp turn or a pose that slides in slowly."""
         grid, sample, poses = self.surfaces.coarse.grid, self.sample, pose[None].copy()
         widths, motions = np.repeat(_COARSE_WIDTHS, 3) * grid.voxel, np.zeros((1, 6 * sample.moving))
-        align(grid, sample.points[:480], sample.phases, poses, motions, widths, 0.01 * grid.voxel)
+        align(grid, sample.points[:480], sample.phases.values, poses, motions, widths, 0.01 * grid.voxel)
         return self.register(poses, 1, motions[0])
 
     def refine(self, candidate: Candidate) -> Alignment:
         """The final pose, with its diagnosis."""
-        problem = SurfelProblem(self.surfaces.fine.grid, self.sample.points, self.sample.phases)
+        problem = SurfelProblem(self.surfaces.fine.grid, self.sample.points, self.sample.phases.values)
         return refine(problem, candidate.pose, candidate.pose, [self.tolerance], [FINAL_POINTS], candidate.motion)
+
+    def pull(self, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
+        """A predicted pose, pulled onto the coarse map."""
+        grid, sample, poses = self.surfaces.coarse.grid, self.sample, pose[None].copy()
+        points = sample.points[:160]
+        if len(motion):
+            points = straightened(points, sample.phases.values, pose, motion) @ pose[:3, :3]
+        align(
+            grid, points, sample.phases.values, poses, np.zeros((1, 0)), _COARSE_WIDTHS * grid.voxel, 0.06 * grid.voxel
+        )
+        return poses[0]
+
+    def refine_from(self, start: np.ndarray, prior: np.ndarray, motion: np.ndarray) -> Alignment:
+        """From a pose within a voxel or so, with weak directions held at `prior`."""
+        sample, widths = self.sample, [4 * self.tolerance, 1.3 * self.tolerance]
+        problem = SurfelProblem(self.surfaces.fine.grid, sample.points[:_TRACKED], sample.phases.values[:_TRACKED])
+        return refine(problem, start, prior, widths, [320, FINAL_POINTS], motion)
 
     def matches(self, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
         """Of the scored points."""
@@ -117,8 +145,7 @@ class Matcher:
         grid, count = self.surfaces.fine.grid, min(_CONFLICT_RAYS, len(candidate.on_map))
         misfits = np.flatnonzero(~candidate.on_map[:count])
         points, phases = self.sample.scored[misfits], self.sample.scored_phases[misfits]
-        matches = match(grid, points, phases, candidate.pose, candidate.motion)
-        levers = np.ascontiguousarray(matches[LEVER : LEVER + 3].T, np.float64)
+        levers = straightened(points, phases, candidate.pose, candidate.motion)
         ranges = np.sqrt(np.einsum("ij,ij->i", levers, levers))
         ends = ranges - 2 * grid.voxel - 0.4
         stopped = render(grid, candidate.pose[:3, 3].copy(), levers / ranges[:, None], np.full(len(ends), 0.02), ends)

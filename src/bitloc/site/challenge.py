@@ -21,14 +21,14 @@ def challenge(
     region: Region,
     sensor: SensorProfile,
     thorough: bool,
-) -> Estimate:
-    """An estimate of T_local_level. The rivals tried are added to `found`.
+) -> tuple[Estimate, Candidate | None]:
+    """An estimate of T_local_level, and the candidate that it is about. The rivals tried are added to `found`.
 
     They are the best pose slid the way that it is least held, and the twins that the build found for its place. In a
     thorough search, a rival that wins is challenged in turn.
     """
     if not found:
-        return Estimate(State.SEARCHING, reason=verdict.NO_MATCH)
+        return Estimate(State.SEARCHING, reason=verdict.NO_MATCH), None
     for _ in range(3 if thorough else 1):
         best = by_fit(found)[0]
         alignment = matcher.refine(best)
@@ -54,18 +54,18 @@ def challenge(
         usual_footprint=calibration.footprints[neighbours].min(),
     )
     reason = case.objection(calibration, thorough)
-    phase, weak = matcher.sample.stamp_phase or 0.0, alignment.diagnosis.weak(best.pose[:3, 3])
+    phase, weak = matcher.sample.phases.stamp or 0.0, alignment.diagnosis.weak(best.pose[:3, 3])
     covariance = alignment.covariance(phase=phase)
     if not reason and not weak and np.trace(covariance[:3, :3]) <= _LOOSEST_M**2:
         pose = moved(alignment.pose, phase * alignment.motion) if matcher.sample.moving else alignment.pose
-        return Estimate(State.TRACKING, pose, covariance, fit=best.fit, rival_fit=case.rival_fit)
+        return Estimate(State.TRACKING, pose, covariance, fit=best.fit, rival_fit=case.rival_fit), best
     # A map's surfels pass no gates, so their errors can outweigh noise. A pose that slides freely is weak all the same.
     kept = max((c.fit / max(best.fit, 1e-9) for c in slid if c in rivals), default=0.0)
     if not weak and reason == verdict.AMBIGUOUS and kept > 0.9:
         weak = (WeakDirection(*direction, min(1.0, kept)),)
     weak = weak if reason in ("", verdict.AMBIGUOUS) else ()
     reason = verdict.UNCONSTRAINED if weak or not reason else reason
-    return Estimate(State.SEARCHING, weak=weak, fit=best.fit, rival_fit=case.rival_fit, reason=reason)
+    return Estimate(State.SEARCHING, weak=weak, fit=best.fit, rival_fit=case.rival_fit, reason=reason), best
 
 
 def _slides(pose: np.ndarray, information: np.ndarray, lever: float) -> tuple[np.ndarray, tuple[str, np.ndarray]]:

@@ -13,6 +13,10 @@ class State(str, Enum):
     """No pose that can be trusted."""
     TRACKING = "tracking"
     """The pose is verified, and constrained in all six directions."""
+    DEGRADED = "degraded"
+    """The place is known, but the weak directions ride on the motion model."""
+    COASTING = "coasting"
+    """The pose has not been checked against the map."""
 
     def __str__(self) -> str:
         return self.value
@@ -33,7 +37,7 @@ class Estimate:
     covariance: np.ndarray | None = None
     """6×6: x, y, z, then rotations about the map's axes, at the sensor."""
     weak: tuple[WeakDirection, ...] = ()
-    """The directions that the scan leaves free, when they are why there is no pose."""
+    """The directions that the scan leaves free."""
     fit: float = 0.0
     """The share of the scan's structure that lies on the map at the best pose found."""
     rival_fit: float = 0.0

@@ -1,5 +1,6 @@
 """Finding one scan in a site: propose, search, register, then put the best to the test. All in the local frame."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -41,39 +42,61 @@ class Finder:
     calibration: Calibration
 
     def locate(self, scan: Scan, region: Region = EVERYWHERE) -> Estimate:
-        """A quick search settles a scan that fits far better than anything else could. The rest get a thorough one."""
+        return self.query(scan, region).locate()[0]
+
+    def query(self, scan: Scan, region: Region = EVERYWHERE) -> "Query":
         view = self.sensor.view(scan)
-        matcher, places = self.matcher(view), self.proposer.places
-        if len(matcher.sample.scored) < verdict.MIN_POINTS:
-            return Estimate(State.SEARCHING, reason=verdict.TOO_LITTLE)
-        allowed = None if region is EVERYWHERE else region.holds(places.positions, 2 * places.spacing)
-        found: list[Candidate] = []
-        for effort in (QUICK, THOROUGH):
-            hypotheses = self.proposer.propose(view, effort.hypotheses, allowed)[0]
-            if effort is THOROUGH:
-                hypotheses = np.vstack([hypotheses, self._levelled_otherwise(scan, view, hypotheses, allowed)])
-            seeds = matcher.seeds(hypotheses, effort.at_any_heading, effort.seeds)
-            found += region.keep(matcher.register(matcher.approach(seeds, effort.approached), effort.scored))
-            for candidate in by_fit(found)[: effort.persisted]:
-                found += region.keep(matcher.persist(candidate.pose))
-            estimate = challenge(matcher, found, self.calibration, region, self.sensor, effort is THOROUGH)
-            if estimate.T_map_sensor is not None:
-                return replace(estimate, T_map_sensor=estimate.T_map_sensor @ view.T_level_sensor)
-        return estimate
+        return Query(self, scan, view, self.matcher(view), region)
 
     def matcher(self, view: View) -> Matcher:
         return Matcher(self.surfaces, self.calibration.tolerance, Sample(view, self.sensor.scale))
 
-    def _levelled_otherwise(
-        self, scan: Scan, view: View, hypotheses: np.ndarray, allowed: np.ndarray | None
-    ) -> np.ndarray:
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    """One scan, made ready to be looked for."""
+
+    finder: Finder
+    scan: Scan
+    view: View
+    matcher: Matcher
+    region: Region
+
+    def proposals(self, count: int, view: View | None = None) -> np.ndarray:
+        proposer, region = self.finder.proposer, self.region
+        allowed = None if region is EVERYWHERE else region.holds(proposer.places.positions, 2 * proposer.places.spacing)
+        return proposer.propose(view or self.view, count, allowed)[0]
+
+    def locate(self, known: Sequence[Candidate] = ()) -> tuple[Estimate, list[Candidate]]:
+        """The estimate, and every candidate, best first, `known` ones included.
+
+        A quick search settles a scan that fits far better than anything else could. The rest get a thorough one.
+        """
+        matcher, region, finder, found = self.matcher, self.region, self.finder, self.region.keep(list(known))
+        if len(matcher.sample.scored) < verdict.MIN_POINTS:
+            return Estimate(State.SEARCHING, reason=verdict.TOO_LITTLE), found
+        for effort in (QUICK, THOROUGH):
+            hypotheses = self.proposals(effort.hypotheses)
+            if effort is THOROUGH:
+                hypotheses = np.vstack([hypotheses, self._levelled_otherwise(hypotheses)])
+            seeds = matcher.seeds(hypotheses, effort.at_any_heading, effort.seeds)
+            found += region.keep(matcher.register(matcher.approach(seeds, effort.approached), effort.scored))
+            for candidate in by_fit(found)[: effort.persisted]:
+                found += region.keep(matcher.persist(candidate.pose))
+            estimate, best = challenge(matcher, found, finder.calibration, region, finder.sensor, effort is THOROUGH)
+            if estimate.T_map_sensor is not None and best:
+                T_local_sensor = estimate.T_map_sensor @ self.view.T_level_sensor
+                return replace(estimate, T_map_sensor=T_local_sensor), [best, *by_fit(found)]
+        return estimate, by_fit(found)
+
+    def _levelled_otherwise(self, hypotheses: np.ndarray) -> np.ndarray:
         """Hypotheses in case the scan levelled itself on the wrong plane: as mapping scans there did, or not at all."""
-        best = hypotheses[: QUICK.hypotheses]
+        best, sensor, calibration = hypotheses[: QUICK.hypotheses], self.finder.sensor, self.finder.calibration
         as_mapped = best.copy()
         for pose in as_mapped:
-            mapped = self.calibration.poses[self.calibration.nearest(pose, self.sensor.all_round, 1)[0]]
+            mapped = calibration.poses[calibration.nearest(pose, sensor.all_round, 1)[0]]
             pose[:3, :3], pose[2, 3] = yaw_rotation(yaw_of(pose) - yaw_of(mapped)) @ mapped[:3, :3], mapped[2, 3]
-        mounted = self.sensor.view(scan, level=False)
-        upright = np.vstack([best, self.proposer.propose(mounted, QUICK.hypotheses, allowed)[0]])
-        upright[:, :3, :3] = yaw_rotation(yaw_of(upright)) @ mounted.R_level_sensor @ view.R_level_sensor.T
+        mounted = sensor.view(self.scan, level=False)
+        upright = np.vstack([best, self.proposals(QUICK.hypotheses, mounted)])
+        upright[:, :3, :3] = yaw_rotation(yaw_of(upright)) @ mounted.R_level_sensor @ self.view.R_level_sensor.T
         return np.vstack([as_mapped, upright])

@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from bitloc.geometry.sweep import Phases
 from bitloc.geometry.voxels import find_slot, table_size, voxel_key
 from bitloc.jit import kernel
 from bitloc.site.sensor import View, ground_band
@@ -24,12 +25,12 @@ class Sample:
         upright, other, _ = np.bincount(kinds, minlength=3)
         self.structure = view.points.take(order[: min(upright + other, _STRUCTURE)], axis=0)
 
-        phases, self.stamp_phase = _phases(view.times, len(kinds))
-        self.moving = self.stamp_phase is not None
+        phases = Phases.of(view.times, len(kinds))
+        self.moving = phases.stamp is not None
         mixed = _interleave(order, upright, other)
-        self.points, self.phases = view.points.take(mixed, axis=0), phases[mixed]
+        self.points, self.phases = view.points.take(mixed, axis=0), phases._replace(values=phases.values[mixed])
         scored = np.flatnonzero(kinds[mixed] != GROUND)[:_SCORED]
-        self.scored, self.scored_phases = self.points.take(scored, axis=0), self.phases[scored]
+        self.scored, self.scored_phases = self.points.take(scored, axis=0), self.phases.values[scored]
         self.scored_upright = kinds[mixed[scored]] == UPRIGHT
         self.weights = _footprint_weights(self.scored, scale / 12)
         self._scale = scale
@@ -39,16 +40,6 @@ class Sample:
         """For each scored point, its square of the plan. A square is about the size of a thing that moves."""
         squares = np.floor(self.scored[:, :2] * (3.5 / self._scale)).astype(np.int64)
         return np.unique(squares @ (1, 1 << 20), return_inverse=True)[1]
-
-
-def _phases(times: np.ndarray | None, count: int) -> tuple[np.ndarray, float | None]:
-    """Times from mid-sweep in sweeps, and the stamp on that scale; zeros and None without usable times."""
-    if times is None or not count or not 0 < (span := float(np.ptp(times))) < np.inf:
-        return np.zeros(count), None
-    middle = float(times.min()) + span / 2
-    sweep = max(span, 0.1)
-    # Times that count from somewhere else, such as the epoch, put the stamp at the first of them.
-    return (times - middle) / sweep, (-middle if abs(middle) < 1.5 * sweep else -span / 2) / sweep
 
 
 @kernel

@@ -79,16 +79,20 @@ class Site:
 
     def locate(self, scan: Scan | np.ndarray, near: Near | None = None) -> Estimate:
         """Find one scan, with no history. `near` is `((x, y), radius)` or `((x, y, z), radius)` in the map's frame."""
-        estimate = self.finder.locate(as_scan(scan), EVERYWHERE if near is None else self._region(near))
-        rotation = self.T_map_local[:3, :3]
+        return self.to_map(self.finder.locate(as_scan(scan), EVERYWHERE if near is None else self.region(near)))
+
+    def to_map(self, estimate: Estimate) -> Estimate:
+        """From the local frame."""
+        weak = tuple(direction.in_frame(self.T_map_local) for direction in estimate.weak)
         if estimate.T_map_sensor is None or estimate.covariance is None:
-            return replace(estimate, weak=tuple(replace(weak, axis=rotation @ weak.axis) for weak in estimate.weak))
+            return replace(estimate, weak=weak)
         both = np.zeros((6, 6))
-        both[:3, :3] = both[3:, 3:] = rotation
-        covariance = both @ estimate.covariance @ both.T
-        return replace(
-            estimate, T_map_sensor=self.T_map_local @ estimate.T_map_sensor, covariance=(covariance + covariance.T) / 2
-        )
+        both[:3, :3] = both[3:, 3:] = self.T_map_local[:3, :3]
+        covariance, pose = both @ estimate.covariance @ both.T, self.T_map_local @ estimate.T_map_sensor
+        return replace(estimate, T_map_sensor=pose, covariance=(covariance + covariance.T) / 2, weak=weak)
+
+    def to_local(self, T_map_sensor: np.ndarray) -> np.ndarray:
+        return invert(self.T_map_local) @ T_map_sensor
 
     def _possible(self, count: int) -> int:
         if count < 1:
@@ -101,7 +105,7 @@ class Site:
         poses = self.T_map_local @ T_local_level @ view.T_level_sensor
         return [Hypothesis(pose, score) for pose, score in zip(poses, scores.tolist(), strict=True)]
 
-    def _region(self, near: Near) -> Region:
+    def region(self, near: Near) -> Region:
         try:
             position, radius = np.array(near[0], np.float64), float(near[1])
             usable = len(near) == 2 and position.shape in ((2,), (3,)) and np.isfinite(position).all() and radius > 0

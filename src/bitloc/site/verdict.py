@@ -53,14 +53,16 @@ class Case:
         """Why the best candidate is not to be believed, or "". A quick search may have missed rivals, so needs more."""
         usual, footprint = calibration.usual_fit, self.sample.weights.sum()
         rival_fit = max((rival.fit for rival in self._far_rivals), default=0.0) if thorough else self.rival_fit
-        gap = max(usual - self.impostor_fit, 0.15 * usual)
+        gap = calibration.gap(self.impostor_fit)
         support = self._support(calibration.usual_conflict)
         lead = self._support(max(calibration.usual_conflict, self.rival_conflict)) - rival_fit
         if self.best.counted < MIN_POINTS or footprint < _MIN_FOOTPRINT:
             return TOO_LITTLE
         if support < max(0.45 * usual, 0.12):
             return NO_MATCH
-        if lead < min(max(0.35 * gap, 0.035), 0.1) or not all(map(self.beats, self.rivals)):
+        if lead < min(max(0.35 * gap, 0.035), 0.1) or not all(
+            beats(self.sample, self.best, rival) for rival in self.rivals
+        ):
             return AMBIGUOUS
         # A corner or a doorway has more look-alikes than any search will find.
         if footprint < _SMALL_FOOTPRINT and not (thorough and lead >= 1.3 / math.sqrt(footprint)):
@@ -78,22 +80,25 @@ class Case:
             believed = above >= (0.8 if partial else 0.4) or support - rival_fit >= 0.12 + 0.13 * support
         # Between twins, a scan that fits neither as well as usual must not be decided by a few parked cars.
         if believed and max(self.impostor_fit, rival_fit) > 0.6 * usual and above < 0.8:
-            believed = all(map(self._wins_throughout, self._far_rivals))
+            believed = all(wins_throughout(self.sample, self.best, rival) for rival in self._far_rivals)
         return "" if believed else LOOK_ALIKE
 
     def _support(self, excused: float) -> float:
         """Clutter and unmapped corners only fail to support a pose. Seeing through a mapped wall speaks against it."""
         return self.best.fit - 1.5 * max(0.0, self.conflict - excused)
 
-    def beats(self, rival: Candidate) -> bool:
-        """A sign test on the points that fit one pose and not the other."""
-        votes = self._votes(rival)
-        return bool(votes.sum() > 3 * math.sqrt(votes @ votes))
 
-    def _wins_throughout(self, rival: Candidate) -> bool:
-        """Whether the lead is spread over the scan. The measure is 1 for an even one, and √s for one in a share s."""
-        votes, sizes = (np.bincount(self.sample.blocks, values) for values in (self._votes(rival), self.sample.weights))
-        return bool(votes.sum() * math.sqrt(sizes @ sizes) > 0.58 * sizes.sum() * math.sqrt(votes @ votes))
+def beats(sample: Sample, best: Candidate, rival: Candidate) -> bool:
+    """A sign test on the points that fit one pose and not the other."""
+    votes = _votes(sample, best, rival)
+    return bool(votes.sum() > 3 * math.sqrt(votes @ votes))
 
-    def _votes(self, rival: Candidate) -> np.ndarray:
-        return self.sample.weights * (self.best.on_map.view(np.int8) - rival.on_map.view(np.int8))
+
+def wins_throughout(sample: Sample, best: Candidate, rival: Candidate) -> bool:
+    """Whether the lead is spread over the scan. The measure is 1 for an even one, and √s for one in a share s."""
+    votes, sizes = (np.bincount(sample.blocks, values) for values in (_votes(sample, best, rival), sample.weights))
+    return bool(votes.sum() * math.sqrt(sizes @ sizes) > 0.58 * sizes.sum() * math.sqrt(votes @ votes))
+
+
+def _votes(sample: Sample, best: Candidate, rival: Candidate) -> np.ndarray:
+    return sample.weights * (best.on_map.view(np.int8) - rival.on_map.view(np.int8))

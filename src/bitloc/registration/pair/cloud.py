@@ -103,8 +103,12 @@ class PlaneProblem:
 
     noisiest_tilt = np.inf
 
-    def __init__(self, points: np.ndarray, target: Cloud):
-        self.points, self.target, self.phases = points, target, np.zeros(len(points))
+    def __init__(self, points: np.ndarray, target: Cloud, phases: np.ndarray | None = None):
+        self.points, self.target, self.phases = (
+            points,
+            target,
+            np.zeros(len(points)) if phases is None else phases[: len(points)],
+        )
         self._memory, self._most_tilt = new_memory(len(points)), np.inf
 
     def without_rough(self) -> "PlaneProblem":
@@ -115,7 +119,15 @@ class PlaneProblem:
     def match(self, pose: np.ndarray, motion: np.ndarray, count: int) -> np.ndarray:
         target = self.target
         return match_patches(
-            target.cells, target.noise, target.cache, self._memory, self.points[:count], pose, self._most_tilt
+            target.cells,
+            target.noise,
+            target.cache,
+            self._memory,
+            self.points[:count],
+            self.phases,
+            pose,
+            motion,
+            self._most_tilt,
         )
 
 

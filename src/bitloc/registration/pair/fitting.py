@@ -8,13 +8,13 @@ import numpy as np
 
 from bitloc.geometry.poses import invert, transform
 from bitloc.registration.diagnosis import FIRM, SEEN, are_shifts
-from bitloc.registration.equations import DISTANCE, NO_MATCH, NORMAL, RESIDUAL
+from bitloc.registration.equations import DISTANCE, NO_MATCH, RESIDUAL
 from bitloc.registration.pair import repeats
 from bitloc.registration.pair.cloud import Cloud, PlaneProblem
 from bitloc.registration.pair.outlines import Outline, OutlinedProblem, find_outlines
 from bitloc.registration.pair.prior import Prior
 from bitloc.registration.pair.sight import seen_empty
-from bitloc.registration.refine import MIN_MATCHES, Alignment, refine
+from bitloc.registration.refine import MIN_MATCHES, Alignment, agreement, refine
 from bitloc.registration.steps import moved, screw_step
 
 _ROUGH_POINTS, _FINE_POINTS = 400, 1800
@@ -78,17 +78,7 @@ class Fit:
 
     @cached_property
     def agreement(self) -> float:
-        """Along the seen direction where it is lowest, the share of the points near a surface that lie on it.
-
-        Ground agrees at any wrong pose along it. The surfaces that face the error do not.
-        """
-        normals = self.matches[NORMAL : NORMAL + 3]
-        diagnosis = self.alignment.diagnosis
-        seen = diagnosis.twists[:3, :3][diagnosis.ratios[:3] >= SEEN]
-        if not len(seen):
-            return 0.0
-        on, near = seen @ ((normals * self.inliers) @ normals.T) @ seen.T, seen @ (normals @ normals.T) @ seen.T
-        return float(np.linalg.eigvals(np.linalg.solve(near, on)).real.min())
+        return agreement(self.matches, self.alignment.diagnosis, self.pair.tolerance)
 
     @cached_property
     def conflict(self) -> float:

@@ -9,10 +9,10 @@ import math
 import numpy as np
 
 from bitloc.geometry.planes import scatter
-from bitloc.geometry.small import ZERO, Vector, block_at, dot, eigen, plus, put_row, row_at, scaled, times, unit
+from bitloc.geometry.small import ZERO, Vector, dot, eigen, plus, put_row, row_at, scaled, unit
 from bitloc.geometry.voxels import scrambled
 from bitloc.jit import inline, kernel
-from bitloc.registration.equations import put_match, room_for_matches
+from bitloc.registration.equations import lever_of, put_match, room_for_matches
 from bitloc.registration.pair.cells import LEVELS, Cells, block_key, gather, nearest_centroid
 
 MATCH_M = 1.0
@@ -89,15 +89,23 @@ def range_noise(cells: Cells) -> float:
 
 @kernel
 def match_patches(
-    cells: Cells, noise: float, cache: tuple, memory: tuple, points: np.ndarray, pose: np.ndarray, most_tilt: float
+    cells: Cells,
+    noise: float,
+    cache: tuple,
+    memory: tuple,
+    points: np.ndarray,
+    phases: np.ndarray,
+    pose: np.ndarray,
+    motion: np.ndarray,
+    most_tilt: float,
 ) -> np.ndarray:
     """Each point keeps its patch for as long as it stays in the same smallest block."""
     table, keys, sums, octants, _, voxel = cells
     (cached, patches), (blocks, found) = cache, memory
     matches, total = room_for_matches(len(points)), np.empty(10)
-    rotation, position = block_at(pose, 0, 0), (pose[0, 3], pose[1, 3], pose[2, 3])
+    position = (pose[0, 3], pose[1, 3], pose[2, 3])
     for p in range(len(points)):
-        point = plus(position, times(rotation, row_at(points, p, 0)), 1.0)
+        point = plus(position, lever_of(pose, motion, row_at(points, p, 0), phases[p]), 1.0)
         block = block_key(point, 0, voxel)
         if block != blocks[p]:
             blocks[p] = block

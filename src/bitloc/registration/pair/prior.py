@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitloc.errors import BitlocError
-from bitloc.geometry.poses import invert
+from bitloc.geometry.poses import checked_matrix, invert
 from bitloc.registration.pair.bounds import Bounds
 from bitloc.registration.pair.cloud import Cloud
 from bitloc.registration.pair.patches import MATCH_M
-from bitloc.registration.steps import moved, screw_step, step_between
+from bitloc.registration.steps import moved, screw_step, skew, step_between
 
 _NO_IDEA = np.diag([10.0**2] * 3 + [1.0] * 3)
 _ROUGH_IDEA = np.diag([2.0**2] * 3 + [0.35**2] * 3)
@@ -36,7 +36,7 @@ class Prior:
     ) -> "Prior":  # fmt: skip
         pose = np.eye(4) if guess is None else guess.copy()
         pose[:3, 3] += pose[:3, :3] @ source.centre - target.centre
-        left, _, right = np.linalg.svd(pose[:3, :3])  # a guess that was typed has few digits
+        left, _, right = np.linalg.svd(pose[:3, :3])  # about the clouds, not about an origin that may be far off
         pose[:3, :3] = left @ right
         if covariance is None:
             spread = _NO_IDEA if guess is None else _ROUGH_IDEA
@@ -99,35 +99,13 @@ def shifted_covariance(covariance: np.ndarray, offset: np.ndarray) -> np.ndarray
     if not offset.any():
         return covariance
     lever = np.eye(6)
-    lever[:3, 3:] = np.cross(np.eye(3), offset).T
+    lever[:3, 3:] = -skew(offset)
     return lever @ covariance @ lever.T
 
 
-def checked_guess(guess: np.ndarray) -> np.ndarray:
-    pose = _matrix("The guess", guess, 4)
-    turn = pose[:3, :3]
-    if abs(pose[3] - (0, 0, 0, 1)).max() > 1e-6:
-        raise BitlocError(f"The guess's last row must be 0 0 0 1, not {pose[3].tolist()}. Is it transposed?")
-    if abs(turn @ turn.T - np.eye(3)).max() > 0.02 or np.linalg.det(turn) < 0:
-        raise BitlocError("The guess is not a rigid transform: its upper left 3×3 must be a rotation.")
-    return pose
-
-
 def checked_covariance(covariance: np.ndarray) -> np.ndarray:
-    matrix = _matrix("The guess's covariance", covariance, 6)
+    matrix = checked_matrix(covariance, 6, "The guess's covariance")
     size = abs(matrix).max()
     if abs(matrix - matrix.T).max() > 1e-6 * size or np.linalg.eigvalsh(matrix)[0] < -1e-6 * size:
         raise BitlocError("The guess's covariance must be symmetric, with no negative variance.")
-    return matrix
-
-
-def _matrix(name: str, values: np.ndarray, side: int) -> np.ndarray:
-    try:
-        matrix = np.array(values, np.float64, order="C")
-    except (TypeError, ValueError) as error:
-        raise BitlocError(f"{name} must be a {side}×{side} array of numbers: {error}") from error
-    if matrix.shape != (side, side):
-        raise BitlocError(f"{name} must be a {side}×{side} array, not one of shape {matrix.shape}.")
-    if not (abs(matrix) < 1e15).all():
-        raise BitlocError(f"{name} holds a number that is not finite, or is absurdly large.")
     return matrix

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from bitloc.errors import BitlocError
+from bitloc.geometry.poses import checked_pose
 from bitloc.geometry.scan import Scan, as_points
 from bitloc.jit import side_by_side
 from bitloc.registration.diagnosis import WeakDirection
@@ -14,7 +15,7 @@ from bitloc.registration.pair.bounds import Bounds
 from bitloc.registration.pair.cloud import Cloud
 from bitloc.registration.pair.dictionary import StructureDictionary, describe
 from bitloc.registration.pair.fitting import Fit, Pair
-from bitloc.registration.pair.prior import Prior, checked_covariance, checked_guess, shifted_covariance
+from bitloc.registration.pair.prior import Prior, checked_covariance, shifted_covariance
 from bitloc.registration.pair.result import Registration, SolverReport
 from bitloc.registration.pair.search import search
 from bitloc.registration.pair.structure import find_planes, layout
@@ -39,7 +40,7 @@ def register(
         raise BitlocError(f"`threads` must be a whole number of 1 or more, not {threads!r}.")
     if bounds is not None and not isinstance(bounds, Bounds):
         raise BitlocError(f"`bounds` must be a bitloc.Bounds, not a {type(bounds).__name__}.")
-    guess = None if guess is None else checked_guess(guess)
+    guess = None if guess is None else checked_pose(guess, "The guess", mend=False)
     covariance = None if guess_covariance is None else checked_covariance(guess_covariance)
     known = StructureDictionary(dictionary) if isinstance(dictionary, str | os.PathLike) else dictionary
     moving, fixed = side_by_side(

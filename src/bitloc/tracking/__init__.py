@@ -1,0 +1,1 @@
+"""Following a sensor from scan to scan: on a map, off it, and with none."""

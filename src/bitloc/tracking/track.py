@@ -1,0 +1,121 @@
+"""One belief about where the sensor is, carried from scan to scan."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from bitloc.geometry.poses import make_pose
+from bitloc.geometry.sweep import Phases
+from bitloc.registration.diagnosis import WeakDirection
+from bitloc.registration.equations import straightened
+from bitloc.registration.refine import Alignment
+from bitloc.registration.steps import moved, rotated, skew, step_between
+from bitloc.site.estimate import Estimate, State
+from bitloc.tracking.motion import POSE, Motion
+from bitloc.tracking.sensing import Interval
+
+_UNMEASURED = 1e4 * np.eye(6)
+_SWEEP_TWIST_ERROR = np.array([1.0] * 3 + [0.1] * 3)
+_KEYFRAMES = 10
+
+
+class Frame(NamedTuple):
+    """An even sample of a scan, in any axes that are fixed to the sensor."""
+
+    points: np.ndarray
+    phases: Phases
+    R_frame_sensor: np.ndarray
+
+
+class Keyframe(NamedTuple):
+    frame: Frame
+    pose: np.ndarray
+    """Of the frame's axes, at mid-sweep."""
+    motion: np.ndarray
+
+    def points(self) -> np.ndarray:
+        return straightened(self.frame.points, self.frame.phases.values, self.pose, self.motion) + self.pose[:3, 3]
+
+
+class Track:
+    """Its filter holds the sensor's pose at the scan's stamp. Registration works on a frame's axes at mid-sweep."""
+
+    def __init__(self, motion: Motion):
+        self.motion = motion
+        self.held = np.zeros((6, 6))
+        """What the last registration did not measure."""
+        self.drift = np.zeros((6, 6))
+        """The covariance of the keyframes that the filter has been following in place of a map."""
+        self.keyframes: deque[Keyframe] = deque(maxlen=_KEYFRAMES)
+        self._sweep_twist = np.zeros(6)
+
+    @property
+    def covariance(self) -> np.ndarray:
+        return self.motion.covariance[POSE, POSE] + self.drift
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(np.trace(self.covariance[:3, :3]))
+
+    def predict(self, interval: Interval) -> None:
+        before = self.motion.pose[:3, 3]
+        self.motion.predict(interval)
+        if self.drift.any():
+            lever = np.eye(6)
+            lever[:3, 3:] = -skew(self.motion.pose[:3, 3] - before)
+            self.drift = lever @ self.drift @ lever.T
+
+    def expected(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+        """The frame's pose at mid-sweep, and its motion during the sweep."""
+        pose = self.motion.pose @ make_pose(frame.R_frame_sensor.T, np.zeros(3))
+        if frame.phases.stamp is None:
+            return pose, np.zeros(0)
+        # The last sweep's own motion needs no clock, and the stamps may only be counting scans.
+        twist = self.motion.twist if self.motion.sensed else self._sweep_twist
+        motion = rotated(self.motion.pose, twist * frame.phases.seconds)
+        return moved(pose, -frame.phases.stamp * motion), motion
+
+    def absorb(self, frame: Frame, alignment: Alignment, blind: np.ndarray | None = None) -> None:
+        """Take in a registration. `blind` is a translation that it fixed only up to look-alikes."""
+        phase, self.held = frame.phases.stamp or 0.0, alignment.diagnosis.held
+        covariance = alignment.covariance(_UNMEASURED if self.held.any() else None, phase)
+        if blind is not None and np.linalg.norm(new := blind - self.held[:3, :3] @ blind) > 0.3:
+            along = np.append(new, np.zeros(3)) / np.linalg.norm(new)
+            self.held, covariance = (
+                self.held + np.outer(along, along),
+                covariance + _UNMEASURED @ np.outer(along, along),
+            )
+        self.motion.correct(at_stamp(frame, alignment.pose, alignment.motion), covariance, self.held)
+        self.note_sweep(frame, alignment.motion)
+
+    def note_sweep(self, frame: Frame, motion: np.ndarray, first: bool = False) -> None:
+        """The `first` sweep is all that is known of the twist."""
+        if len(motion):
+            self._sweep_twist = rotated(self.motion.pose.T.copy(), motion / frame.phases.seconds)
+            if first:
+                self.motion.set_twist(self._sweep_twist, np.hypot(_SWEEP_TWIST_ERROR, 0.3 * self._sweep_twist))
+
+    def remember(self, frame: Frame, motion: np.ndarray, spacing: float) -> bool:
+        """Keep the frame as a keyframe, if the sensor has moved or turned enough since the last one."""
+        pose = self.motion.pose @ make_pose(frame.R_frame_sensor.T, np.zeros(3))
+        if self.keyframes:
+            last = self.keyframes[-1]
+            step = step_between(last.pose @ make_pose(last.frame.R_frame_sensor, np.zeros(3)), self.motion.pose)
+            if step[:3] @ step[:3] < spacing**2 and step[3:] @ step[3:] < 0.3**2:
+                return False
+        self.keyframes.append(
+            Keyframe(frame, moved(pose, -frame.phases.stamp * motion) if frame.phases.stamp else pose, motion)
+        )
+        return True
+
+    def estimate(self, state: State, weak: tuple[WeakDirection, ...] = (), fit: float = 0.0) -> Estimate:
+        covariance = self.covariance
+        return Estimate(state, self.motion.pose.copy(), (covariance + covariance.T) / 2, weak, fit)
+
+
+def at_stamp(frame: Frame, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
+    """The sensor's pose at the stamp, from the frame's at mid-sweep."""
+    pose = moved(pose, frame.phases.stamp * motion) if frame.phases.stamp else pose
+    return pose @ make_pose(frame.R_frame_sensor, np.zeros(3))
