@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+from bitloc.engine.devices import require_device
 from bitloc.errors import BitlocError
 from bitloc.mapping.build import build, require_training
 from bitloc.progress import Progress, silent
@@ -17,11 +18,12 @@ _MARKER = ".bitloc-demo"
 
 def run_demo(
     output: str | os.PathLike[str] = "bitloc-demo", seed: int = 0, length: float = 400.0, steps: int | None = None,
-    progress: Progress = silent,
+    progress: Progress = silent, device: str = "cpu",
 ) -> tuple[Site, Evaluation]:  # fmt: skip
     """Write the drives `map` and `query`, a `site` and a `run` into `output`, replacing those of an earlier demo."""
     folder = Path(output)
-    require_training()
+    require_device(device)
+    require_training(device)
     if seed < 0 or not 30 <= length <= 20_000:
         raise BitlocError("The demo needs a seed of 0 or more, and a length from 30 to 20,000 m.")
     if folder.exists() and not (folder / _MARKER).exists() and (folder.is_file() or any(folder.iterdir())):
@@ -33,7 +35,15 @@ def run_demo(
     for day, (name, spacing) in enumerate((("map", 1.0), ("query", 4.0))):
         shutil.rmtree(folder / name / "scans", ignore_errors=True)
         simulate("town", seed, day=day, reverse=bool(day), spacing=spacing, length=length).save(folder / name, progress)
-    build(folder / "map", folder / "map/poses.tum", folder / "site", steps=steps, seed=seed, progress=progress)
-    site = Site.load(folder / "site")
+    build(
+        folder / "map",
+        folder / "map/poses.tum",
+        folder / "site",
+        steps=steps,
+        seed=seed,
+        device=device,
+        progress=progress,
+    )
+    site = Site.load(folder / "site", device)
     localize(site, folder / "query", folder / "run", progress, independent=True)
     return site, evaluate(folder / "run", folder / "query/poses.tum")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def demo(args: Namespace) -> None:
     with shown_progress() as progress:
-        site, evaluation = bitloc.run_demo(args.output, args.seed, args.length, args.steps, progress)
+        site, evaluation = bitloc.run_demo(args.output, args.seed, args.length, args.steps, progress, args.device)
     print(f"{site.check}\n\nAnother day, the opposite lane, each scan on its own:\n{evaluation}")
     print(f"\nThe drives, the site and the run are in {args.output}.")
 

@@ -51,8 +51,10 @@ def _parser() -> argparse.ArgumentParser:
         "--initial-pose", nargs=4, type=float, metavar=("X", "Y", "Z", "YAW_DEG"), help="roughly; it is checked"
     )
     localize.add_argument("--gnss", metavar="FILE", help="CSV: stamp,x,y,radius in the map's frame; narrows searches")
-    for runs_network in (build, localize):
-        runs_network.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: %(default)s")
+    for runs_network in (demo, build, localize):
+        runs_network.add_argument(
+            "--device", choices=("cpu", "cuda"), default="cpu", help="of the network; default: %(default)s"
+        )
     localize.add_argument("--independent", action="store_true", help="use no history: find each scan on its own")
 
     register = command(

@@ -19,7 +19,7 @@ from bitloc.tracking.reckoning import MIN_POINTS, Reckoner
 from bitloc.tracking.settings import Settings
 from bitloc.tracking.sighting import Sighting, allows, settle, sight
 from bitloc.tracking.track import Frame, Track, at_stamp
-from bitloc.tracking.watchdog import Watchdog
+from bitloc.tracking.watchdog import Opinion, Watchdog
 
 ADRIFT = "the pose has gone unchecked for too long"
 _ROUGH_POSE = np.diag(np.square([2.0, 2.0, 0.5, 0.1, 0.1, 0.3]))
@@ -28,6 +28,7 @@ _HINT_SCANS = 5
 _STAY, _JOIN = 0.35, 0.65
 _EXTRA_CONFLICT = 0.05
 _CLEAR_LEAD = 0.1
+_TRUSTED_FALL = 0.14  # of the fit from one scan to the next, while the network agrees with the track
 _SEARCH_EVERY = 5  # scans, while coasting
 
 
@@ -71,21 +72,23 @@ class Localizer(Tracker):
         if len(frame.points) < MIN_POINTS:
             return track.estimate(State.COASTING)
         calibration, matcher = self._calibration, query.matcher
-        margin = self._margin(track.motion.pose)
+        opinion = self._watchdog.check(query, track.motion.pose[:3, 3])
+        usual = self._usual_fit - (_TRUSTED_FALL if opinion is Opinion.AGREES else self._margin(track.motion.pose))
         least = calibration.usual_fit * (_JOIN if self._coasted else _STAY)
-        sighting = sight(matcher, frame, track, max(self._usual_fit - margin, least))
+        sighting = sight(matcher, frame, track, max(usual, least))
         believed = sighting.fit >= least
         if self._coasted:
             believed = believed and allows(4 * track.covariance, track.expected(frame)[0], sighting.candidate.pose)
             doubted = believed or self._coasted % _SEARCH_EVERY == 0
         else:
-            doubted = self._watchdog.objects(query, sighting.candidate.pose)
-            doubted = doubted or not believed or sighting.fit < self._usual_fit - margin
+            doubted = not believed or sighting.fit < usual or opinion is Opinion.OBJECTS
         if doubted:
             estimate, found = query.locate([sighting.candidate])
             if estimate.T_map_sensor is not None:
                 return self._found(query, frame, found[0], track)
-            if believed and found and found[0].fit > sighting.fit + _CLEAR_LEAD and _elsewhere(found[0], sighting):
+            # Somewhere along a tunnel always fits as well or better, so only a pose that is fixed can be beaten.
+            beaten = found and found[0].fit > sighting.fit + _CLEAR_LEAD and _elsewhere(found[0], sighting)
+            if believed and beaten and not sighting.weak():
                 return None
             believed = believed and matcher.conflict(sighting.candidate) < calibration.usual_conflict + _EXTRA_CONFLICT
         return self._accept(track, frame, sighting) if believed else self._coast(track, query, frame)
@@ -180,7 +183,7 @@ class Localizer(Tracker):
         """The fall in fit that could mean another place: less where the build found close look-alikes."""
         calibration = self._calibration
         impostor = calibration.impostor_fits[calibration.nearest(pose, True)].max()
-        return min(max(0.4 * (calibration.usual_fit - impostor), 0.04), 0.2)
+        return min(max(0.4 * (calibration.usual_fit - impostor), 0.04), _TRUSTED_FALL)
 
     def _is_adrift(self, estimate: Estimate) -> bool:
         coasting = estimate.state is State.COASTING and estimate.covariance is not None

@@ -19,7 +19,8 @@ _POINTS, _ROUGH_POINTS = 3000, 500
 # Added for each metre driven: about 0.3% and 0.15° over 100 m, before the heading's error has its effect.
 _DRIFT = np.diag([0.03**2] * 3 + [np.radians(0.03) ** 2] * 3)
 _LEAST_AGREEMENT, _LEAST_OVERLAP = 0.35, 0.15
-_CAPTURE_M = 1.0
+_GOOD = 1.2
+_CAPTURE_M, _SHRINK = 1.0, 3.0
 
 
 class Reckoner:
@@ -42,12 +43,13 @@ class Reckoner:
             PlaneProblem(frame.points[:_POINTS], self._map, frame.phases.values),
         )
         alignment, quality = self._refined(problem, prior, prior, motion)
-        if quality < 1.6 or (alignment.diagnosis.ratios.min() < SEEN and not track.held.any() and self._is_loose()):
-            spread = track.motion.covariance[POSE, POSE] + np.diag([0.5**2] * 3 + [0.1**2] * 3)
-            rough = register(frame.points, self._map.raw, prior, guess_covariance=spread)
-            if rough.converged and travel(step_between(alignment.pose, rough.T_target_source)) > 0.2:
-                other = self._refined(problem, rough.T_target_source, prior, motion)
-                alignment, quality = max((alignment, quality), other, key=lambda pair: pair[1])
+        for search in (self._from_afar, self._from_anywhere):
+            newly_weak = alignment.diagnosis.ratios.min() < SEEN and not track.held.any()
+            if quality < _GOOD or (self._is_loose() and (newly_weak or quality < 1.3 * _GOOD)):
+                start = search(frame, prior) if quality < _GOOD or search == self._from_afar else alignment.pose
+                if travel(step_between(alignment.pose, start)) > 0.2:
+                    other = self._refined(problem, start, prior, motion)
+                    alignment, quality = max((alignment, quality), other, key=_merit)
         if quality < 1:
             return None
         alignment = replace(alignment, pose=self._T_world_map @ alignment.pose)
@@ -65,6 +67,19 @@ class Reckoner:
         """Forget the keyframes. What was uncertain relative to them is now drift."""
         self.track.keyframes.clear()
         self._move_to_drift(np.eye(6))
+
+    def _from_afar(self, frame: Frame, prior: np.ndarray) -> np.ndarray:
+        """Shrunk, the same clouds match from three times as far."""
+        small, start = Cloud.source(self._map.raw / _SHRINK), prior.copy()
+        start[:3, 3] /= _SHRINK
+        problem = PlaneProblem(frame.points[: 2 * _ROUGH_POINTS] / _SHRINK, small)
+        pose = refine(problem, start, start, (0.8, 0.4, 0.15), [2 * _ROUGH_POINTS] * 3).pose.copy()
+        pose[:3, 3] *= _SHRINK
+        return pose
+
+    def _from_anywhere(self, frame: Frame, prior: np.ndarray) -> np.ndarray:
+        spread = self.track.motion.covariance[POSE, POSE] + np.diag([0.5**2] * 3 + [0.1**2] * 3)
+        return register(frame.points, self._map.raw, prior, guess_covariance=spread).T_target_source
 
     def _is_loose(self) -> bool:
         return 4 * np.trace(self.track.motion.covariance[:3, :3]) > _CAPTURE_M**2
@@ -92,3 +107,8 @@ class Reckoner:
         kept[POSE, POSE] -= projector
         track.motion.covariance = kept @ own @ kept.T
         track.motion.covariance[POSE, POSE] += 0.3**2 * projector * np.array([1, 1, 1, 0.01, 0.01, 0.01])
+
+
+def _merit(attempt: tuple[Alignment, float]) -> float:
+    """A pose that slid off what would fix it agrees easily in the directions that are left."""
+    return attempt[1] * 0.6 ** len(attempt[0].diagnosis.weak_twists)

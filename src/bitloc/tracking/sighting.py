@@ -44,8 +44,10 @@ class Sighting:
 def sight(matcher: Matcher, frame: Frame, track: Track, good_enough: float) -> Sighting:
     """The scan's pose near the track. A fit below `good_enough` widens the search."""
     (expected, motion), covariance = track.expected(frame), track.covariance
-    start = expected
-    if np.trace(covariance[:3, :3]) + 100 * np.trace(covariance[3:, 3:]) > (matcher.surfaces.fine.voxel / 2) ** 2:
+    start, reach = expected, math.sqrt(np.trace(covariance[:3, :3]) + 100 * np.trace(covariance[3:, 3:]))
+    if reach > 2 * matcher.surfaces.coarse.voxel and not track.held.any():
+        start = matcher.approach(np.vstack([expected[None], matcher.seeds(expected[None], 0, 2)]), 1)[0]
+    elif reach > matcher.surfaces.fine.voxel / 2:
         step = step_between(expected, matcher.pull(expected, motion))
         start = moved(expected, step - track.held @ step)
     first = settle(matcher, start, expected, motion)
@@ -68,7 +70,7 @@ def sight(matcher: Matcher, frame: Frame, track: Track, good_enough: float) -> S
             np.array([moved(centre, np.append(s * axis, [0, 0, 0])) for s in np.linspace(-reach, reach, count)])
         )
     found = matcher.register(matcher.approach(np.vstack(starts), 6), 5, first.alignment.motion)
-    if first.fit < good_enough:
+    if by_fit([first.candidate, *found])[0].fit < good_enough:
         found += matcher.persist(by_fit([first.candidate, *found])[0].pose)
     best, *others = by_fit([first.candidate, *found])
     rivals = [other for other in others if apart(other.pose, best.pose, _SAME_M, _SAME_DEG)]

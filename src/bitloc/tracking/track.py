@@ -18,7 +18,8 @@ from bitloc.tracking.sensing import Interval
 
 _UNMEASURED = 1e4 * np.eye(6)
 _SWEEP_TWIST_ERROR = np.array([1.0] * 3 + [0.1] * 3)
-_KEYFRAMES = 10
+_KEYFRAME_POINTS, _KEYFRAMES = 70_000, 30
+_DENSE = 8000  # points: sparser scans are kept closer together, to fill in the surfaces
 
 
 class Frame(NamedTuple):
@@ -48,7 +49,7 @@ class Track:
         """What the last registration did not measure."""
         self.drift = np.zeros((6, 6))
         """The covariance of the keyframes that the filter has been following in place of a map."""
-        self.keyframes: deque[Keyframe] = deque(maxlen=_KEYFRAMES)
+        self.keyframes: deque[Keyframe] = deque()
         self._sweep_twist = np.zeros(6)
 
     @property
@@ -100,6 +101,7 @@ class Track:
     def remember(self, frame: Frame, motion: np.ndarray, spacing: float) -> bool:
         """Keep the frame as a keyframe, if the sensor has moved or turned enough since the last one."""
         pose = self.motion.pose @ make_pose(frame.R_frame_sensor.T, np.zeros(3))
+        spacing *= min(len(frame.points) / _DENSE, 1.0)
         if self.keyframes:
             last = self.keyframes[-1]
             step = step_between(last.pose @ make_pose(last.frame.R_frame_sensor, np.zeros(3)), self.motion.pose)
@@ -108,6 +110,8 @@ class Track:
         self.keyframes.append(
             Keyframe(frame, moved(pose, -frame.phases.stamp * motion) if frame.phases.stamp else pose, motion)
         )
+        while len(self.keyframes) > min(_KEYFRAMES, _KEYFRAME_POINTS / max(len(frame.points), 1)):
+            self.keyframes.popleft()
         return True
 
     def estimate(self, state: State, weak: tuple[WeakDirection, ...] = (), fit: float = 0.0) -> Estimate:
