@@ -69,10 +69,8 @@ def accuracy(site, drive, reference):
 
 
 def seconds(function, inputs):
-    """Of each call, after a few to warm up."""
-    for value in inputs[:2]:
-        function(value)
-    return np.array([timeit.timeit(lambda value=value: function(value), number=1) for value in inputs])
+    """Of each call but the first, which warms up."""
+    return np.array([timeit.timeit(lambda value=value: function(value), number=1) for value in inputs])[1:]
 
 
 def proposing(path, scans):
@@ -83,10 +81,13 @@ def proposing(path, scans):
     images = np.array([grid.image(view.points, view.height) for view in many])
     single, batched = [], []
     for device, site in zip(DEVICES, sites, strict=True):
-        proposer, repeats = site.finder.proposer, 3 if device == "cpu" else 20
+        proposer, repeats = site.finder.proposer, 3 if device == "cpu" else 21
         row = {"Device": device}
+        # Each is levelled just before its turn, as in `propose`, which is what decides whether it is in the cache.
+        fresh = map(site.sensor.view, scans * 4)
         for name, function, inputs in (
-            ("Levelled scan to poses", lambda view, p=proposer: p.propose(view, 8), views * 8),
+            ("Levelled scan to poses", lambda view, p=proposer: p.propose(view, 8), fresh),
+            ("The same, levelled long before", lambda view, p=proposer: p.propose(view, 8), views * 4),
             ("`propose`", site.propose, scans * 2),
             ("`locate`", site.locate, scans),
         ):

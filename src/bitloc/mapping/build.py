@@ -21,6 +21,7 @@ from bitloc.io.trajectories import read_trajectory
 from bitloc.jit import thread_map
 from bitloc.mapping.calibrate import find_look_alikes, measure_fit
 from bitloc.mapping.keyframes import Keyframe, check_extent, route_points, select_keyframes
+from bitloc.mapping.pipeline import pipelined
 from bitloc.mapping.self_check import Trial, summarize, try_scan
 from bitloc.mapping.skew import settle_skew
 from bitloc.mapping.standing import find_places
@@ -127,7 +128,8 @@ def _fuse(
     fusion: Fusion, kept: list[Keyframe], held_out: list[Keyframe], device: str, progress: Progress
 ) -> tuple[SurfaceMap, SurfaceMap, list[PosedView], list[PosedView]]:
     """The maps without and with the held-out keyframes, and the views of the kept and the held-out ones."""
-    for points, view in tracked(thread_map(fusion.prepare, kept), len(kept), "Fusing scans", progress):
+    prepared = (thread_map if device == "cpu" else pipelined)(fusion.prepare, kept)
+    for points, view in tracked(prepared, len(kept), "Fusing scans", progress):
         fusion.add(points, view)
     progress("Fitting surfaces", 0, 2)
     views = list(fusion.views)

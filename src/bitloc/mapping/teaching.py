@@ -10,6 +10,7 @@ from bitloc.jit import thread_map
 from bitloc.learning import trainer
 from bitloc.learning.export import export
 from bitloc.learning.samples import Sampler, ViewBank
+from bitloc.mapping.pipeline import pipelined
 from bitloc.mapping.surfaces import PosedView
 from bitloc.mapping.views import Renderer
 from bitloc.progress import Progress, tracked
@@ -64,8 +65,8 @@ def _render_on_gpu(renderer: Renderer, renders: int, seed: int) -> Iterator[Rend
 
     rng = np.random.default_rng([seed, 0])
     poses = renderer.poses(np.arange(renders) % len(renderer.places.positions), rng)
-    for points, pose in zip(render_scans(renderer, poses, rng), poses, strict=True):
-        yield _levelled(renderer, Scan(points), pose)
+    scans = zip(render_scans(renderer, poses, rng), poses, strict=True)
+    return pipelined(lambda posed: _levelled(renderer, Scan(posed[0]), posed[1]), scans)
 
 
 def _levelled(renderer: Renderer, scan: Scan, T_local_sensor: np.ndarray) -> Rendered:

@@ -6,8 +6,6 @@ from numba import cuda
 from bitloc.engine.cuda.runtime import Array, device_kernel
 from bitloc.site.places import cluster
 
-_ALL = 0xFFFFFFFF
-
 
 @cuda.jit(device=True, forceinline=True)
 def _sum_at(sums: Array, n: int, heading: int, place: int, headings: int) -> int:
@@ -37,10 +35,11 @@ def _least_chosen(keys: Array, highest: int, size: int) -> int:
     low, high, turn = 1, highest, 0
     while low < high:
         middle, mine = (low + high + 1) >> 1, 0
-        for first in range(0, len(keys), cuda.blockDim.x):
-            place = first + cuda.threadIdx.x
-            mine += cuda.popc(cuda.ballot_sync(_ALL, place < len(keys) and keys[place] >= middle))
-        if cuda.laneid == 0:
+        place = np.int64(cuda.threadIdx.x)
+        while place < len(keys):  # `range` would divide, in 64 bits, in every round
+            mine += keys[place] >= middle
+            place += cuda.blockDim.x
+        if mine:
             cuda.atomic.add(tallies, turn, mine)
         cuda.syncthreads()
         if tallies[turn] == size:
@@ -70,9 +69,9 @@ def select(sums: Array, bound: int, keys: Array, chosen: Array, pools: Array, si
         # In order, keys are no longer needed, and unlike `pools` they are never in the host's memory.
         pools[n, better] = keys[n, better] = -key % places
     cuda.syncthreads()
-    for item in range(thread, size * headings, cuda.blockDim.x):
-        heading, slot = divmod(item, size)
-        pool_sums[n, heading, slot] = _sum_at(sums, n, heading, keys[n, slot], headings)
+    for heading in range(thread >> 5, headings, cuda.blockDim.x >> 5):  # a warp for each
+        for slot in range(cuda.laneid, size, 32):
+            pool_sums[n, heading, slot] = _sum_at(sums, n, heading, keys[n, slot], headings)
     if thread == 0:
         sizes[n] = size
 

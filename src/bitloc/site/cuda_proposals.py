@@ -8,7 +8,7 @@ import numpy as np
 from numba import cuda
 
 from bitloc.engine.cuda.engine import CudaEngine, Step
-from bitloc.engine.cuda.projection import project
+from bitloc.engine.cuda.projection import POINTS_A_THREAD, project
 from bitloc.engine.cuda.runtime import Array, Shared, Stream
 from bitloc.engine.graph import INPUT, Graph
 from bitloc.geometry.polar import PolarGrid
@@ -86,11 +86,11 @@ class _Recording:
 
     def _projecting(self, grid: PolarGrid, images: Array) -> list[Step]:
         stream, batch = self._stream, self._batch
-        points = cuda.device_array((batch, VIEW_POINTS, 3), np.float32)
+        points = Shared((batch, VIEW_POINTS, 3), np.float32)
         counts, heights = Shared((batch,), np.int32), Shared((batch,), np.float64)
-        self._points, self._counts, self._heights = Shared(points.shape, np.float32).host, counts.host, heights.host
-        arguments = points, counts.device, heights.device, stream.upload(grid.tables), grid.sector[0], images
-        return [partial(stream.copy, points, self._points), partial(stream.launch, project, batch, 1024, *arguments)]
+        self._points, self._counts, self._heights = points.host, counts.host, heights.host
+        arguments = points.device, counts.device, heights.device, stream.upload(grid.tables), grid.sector[0], images
+        return [partial(stream.launch, project, batch, VIEW_POINTS // POINTS_A_THREAD, *arguments)]
 
     def _decoding(self, sums: Array, bound: int, places: Places, temperature: float, count: int) -> list[Step]:
         stream, batch, total, size = self._stream, self._batch, len(places.positions), places.pool_size(count)

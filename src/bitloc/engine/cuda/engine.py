@@ -54,7 +54,7 @@ class CudaEngine:
         target = _rows(tensors[(then or operation).target])
         if isinstance(operation, Threshold):
             return partial(stream.spread, products.threshold, source.size, _rows(source), *constants, target)
-        threads = 32 * -(-len(target) // products.TILE) * len(constants[0])
+        threads = 32 * -(-len(target) // products.ROWS) * len(constants[0])
         arguments = threads, source, *constants, operation.kernel, operation.stride
         if then is None:
             return partial(stream.spread, products.convolve, *arguments, target)

@@ -3,8 +3,8 @@
 They count `a AND w` several times as fast as `a XOR w`, and for n bits the ±1 dot product follows from it:
 n − 2·count(w) − 2·count(a) + 4·count(a AND w). The first two terms are each output's offset.
 
-A warp fills a tile of 32 rows (the output columns of all images in turn) and 32 outputs. Lane 4·g + t holds rows
-g, g + 8, g + 16 and g + 24, and of each eight outputs the two from 2·t on.
+A warp fills a tile of 16 rows (the output columns of all images in turn) and 32 outputs. Lane 4·g + t holds rows
+g and g + 8, and of each eight outputs the two from 2·t on.
 """
 
 from typing import Any
@@ -18,7 +18,8 @@ from numba.extending import intrinsic
 from bitloc.engine.cuda.runtime import Array, device_kernel
 from bitloc.engine.graph import unpack_bits
 
-TILE = 32
+ROWS, OUTPUTS = 16, 32
+"""Of a tile."""
 _STEP = 8  # words an instruction
 _ALL = 0xFFFFFFFF
 _CONVOLUTION = "uint32[:, :, ::1], uint32[:, :, :, ::1], int32[::1], int64, int64"
@@ -27,8 +28,8 @@ _CONVOLUTION = "uint32[:, :, ::1], uint32[:, :, :, ::1], int32[::1], int64, int6
 def arrange(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(outputs, words) weights as (tiles, steps, 8, lanes), so that a warp loads whole lines; and their offsets."""
     outputs, words = weights.shape
-    padded = np.pad(weights, ((0, -outputs % TILE), (0, -words % _STEP)))
-    fragments = padded.reshape(len(padded) // TILE, 4, 8, -1, 2, 4).transpose(0, 3, 1, 4, 2, 5)
+    padded = np.pad(weights, ((0, -outputs % OUTPUTS), (0, -words % _STEP)))
+    fragments = padded.reshape(len(padded) // OUTPUTS, 4, 8, -1, 2, 4).transpose(0, 3, 1, 4, 2, 5)
     offsets = 32 * words - 2 * unpack_bits(padded).sum(axis=1, dtype=np.int32)
     return fragments.reshape(len(fragments), -1, 8, 32), offsets.astype(np.int32)
 
@@ -56,38 +57,37 @@ def _and_count(typing_context: Any, a0: Any, a1: Any, a2: Any, a3: Any, w0: Any,
 def _position(rows: int, weights: Array) -> tuple[int, int, bool]:
     """This lane's first row, its tile of outputs, and whether its warp has anything to do."""
     warp = cuda.grid(1) >> 5
-    first = warp // len(weights) * TILE
+    first = warp // len(weights) * ROWS
     return first + (cuda.laneid >> 2), warp % len(weights), first < rows
 
 
 @cuda.jit(device=True, forceinline=True)
 def _tile(bits: Array, weights: Array, offsets: Array, size: int, stride: int, row: int, tile: int, out: Array) -> None:
-    """Fill this lane's share of a tile's sums, (4 rows, 8 outputs). Whole warps must call it."""
+    """Fill this lane's share of a tile's sums, (2 rows, 8 outputs). Whole warps must call it."""
     batch, columns, width = bits.shape
     per_image, ring, lane = np.uint32(columns // stride), columns * width, cuda.laneid
     zeros = (np.int32(0), np.int32(0), np.int32(0), np.int32(0))
-    for half in range(2):
-        images, starts = cuda.local.array(2, np.int64), cuda.local.array(2, np.int64)
-        for r in range(2):
-            at = np.uint32(min(row + 16 * half + 8 * r, batch * per_image - 1))  # spare rows repeat the last
-            images[r], starts[r] = at // per_image * ring, at % per_image * stride * width
-        ones, first, second, third, fourth = zeros, zeros, zeros, zeros, zeros
-        for step in range(weights.shape[1]):
-            word = _STEP * step + (lane & 3)
-            a0, a1 = _word(bits, images[0], starts[0], word, size), _word(bits, images[1], starts[1], word, size)
-            a2 = _word(bits, images[0], starts[0], word + 4, size)
-            a3 = _word(bits, images[1], starts[1], word + 4, size)
-            w = weights[tile, step]
-            ones = _and_count(a0, a1, a2, a3, _ALL, _ALL, ones)  # count(a), already in the lanes that need it
-            first = _and_count(a0, a1, a2, a3, w[0, lane], w[1, lane], first)
-            second = _and_count(a0, a1, a2, a3, w[2, lane], w[3, lane], second)
-            third = _and_count(a0, a1, a2, a3, w[4, lane], w[5, lane], third)
-            fourth = _and_count(a0, a1, a2, a3, w[6, lane], w[7, lane], fourth)
-        counts = first + second + third + fourth
-        for r in range(2):
-            for o in range(8):
-                both = counts[4 * (o >> 1) + 2 * r + (o & 1)]
-                out[2 * half + r, o] = offsets[_output(tile, o)] - 2 * ones[2 * r] + 4 * both
+    images, starts = cuda.local.array(2, np.int64), cuda.local.array(2, np.int64)
+    for r in range(2):
+        at = np.uint32(min(row + 8 * r, batch * per_image - 1))  # spare rows repeat the last
+        images[r], starts[r] = at // per_image * ring, at % per_image * stride * width
+    ones, first, second, third, fourth = zeros, zeros, zeros, zeros, zeros
+    for step in range(weights.shape[1]):
+        word = _STEP * step + (lane & 3)
+        a0, a1 = _word(bits, images[0], starts[0], word, size), _word(bits, images[1], starts[1], word, size)
+        a2 = _word(bits, images[0], starts[0], word + 4, size)
+        a3 = _word(bits, images[1], starts[1], word + 4, size)
+        w = weights[tile, step]
+        ones = _and_count(a0, a1, a2, a3, _ALL, _ALL, ones)  # count(a), already in the lanes that need it
+        first = _and_count(a0, a1, a2, a3, w[0, lane], w[1, lane], first)
+        second = _and_count(a0, a1, a2, a3, w[2, lane], w[3, lane], second)
+        third = _and_count(a0, a1, a2, a3, w[4, lane], w[5, lane], third)
+        fourth = _and_count(a0, a1, a2, a3, w[6, lane], w[7, lane], fourth)
+    counts = first + second + third + fourth
+    for r in range(2):
+        for o in range(8):
+            both = counts[4 * (o >> 1) + 2 * r + (o & 1)]
+            out[r, o] = offsets[_output(tile, o)] - 2 * ones[2 * r] + 4 * both
 
 
 @cuda.jit(device=True, forceinline=True)
@@ -100,7 +100,7 @@ def _word(bits: Array, image: int, start: int, word: int, size: int) -> np.uint3
 @cuda.jit(device=True, forceinline=True)
 def _output(tile: int, o: int) -> int:
     """Which output is this lane's o-th in a tile."""
-    return TILE * tile + 8 * (o >> 1) + 2 * (cuda.laneid & 3) + (o & 1)
+    return OUTPUTS * tile + 8 * (o >> 1) + 2 * (cuda.laneid & 3) + (o & 1)
 
 
 @device_kernel(f"{_CONVOLUTION}, int32[:, ::1]")
@@ -108,9 +108,9 @@ def convolve(bits: Array, weights: Array, offsets: Array, size: int, stride: int
     """`sums` is (rows, outputs)."""
     row, tile, needed = _position(len(sums), weights)
     if needed:
-        mine = cuda.local.array((4, 8), np.int32)
+        mine = cuda.local.array((2, 8), np.int32)
         _tile(bits, weights, offsets, size, stride, row, tile, mine)
-        for r in range(4):
+        for r in range(2):
             for o in range(8):
                 if row + 8 * r < len(sums) and _output(tile, o) < sums.shape[1]:
                     sums[row + 8 * r, _output(tile, o)] = mine[r, o]
@@ -123,9 +123,9 @@ def convolve_and_threshold(
     """The sums never leave the registers. A tile's outputs are one word of the (rows, outputs / 32) `words`."""
     row, tile, needed = _position(len(words), weights)
     if needed:
-        mine = cuda.local.array((4, 8), np.int32)
+        mine = cuda.local.array((2, 8), np.int32)
         _tile(bits, weights, offsets, size, stride, row, tile, mine)
-        for r in range(4):
+        for r in range(2):
             word = 0
             for o in range(8):
                 word |= (mine[r, o] >= thresholds[_output(tile, o)]) << (_output(tile, o) & 31)

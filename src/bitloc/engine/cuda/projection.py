@@ -12,6 +12,7 @@ from bitloc.geometry.polar import BANDS, COLUMNS, pixel_code, pixel_of
 TABLES = "Tuple((uint32[::1], float64, uint8[::1], float64, float64))"
 """The type of `PolarGrid.tables`."""
 PIXELS = COLUMNS * BANDS
+POINTS_A_THREAD = 4
 
 
 @cuda.jit(device=True, forceinline=True)
@@ -39,10 +40,15 @@ def store(canvas: Array, first_column: int, image: Array) -> None:
 
 @device_kernel(f"float32[:, :, ::1], int32[::1], float64[::1], {TABLES}, int64, uint32[:, :, ::1]")
 def project(points: Array, counts: Array, heights: Array, tables: tuple, first_column: int, images: Array) -> None:
-    """`PolarGrid.image` of the first `counts[n]` of each (N, 3) `points[n]`."""
+    """`PolarGrid.image` of the first `counts[n]` of each `points[n]`, which is (POINTS_A_THREAD·threads, 3)."""
     n, canvas = cuda.blockIdx.x, cuda.shared.array(PIXELS, np.uint32)
-    count, height = counts[n], heights[n]
+    # The inputs are in the host's memory. Asking for all of them before using any costs one trip rather than five.
+    count, height, mine = counts[n], heights[n], cuda.local.array((POINTS_A_THREAD, 3), np.float32)
+    for i in range(POINTS_A_THREAD):
+        for axis in range(3):
+            mine[i, axis] = points[n, i * cuda.blockDim.x + cuda.threadIdx.x, axis]
     clear(canvas)
-    for p in range(cuda.threadIdx.x, count, cuda.blockDim.x):
-        mark(canvas, points[n, p, 0], points[n, p, 1], points[n, p, 2], height, tables)
+    for i in range(POINTS_A_THREAD):
+        if i * cuda.blockDim.x + cuda.threadIdx.x < count:
+            mark(canvas, mine[i, 0], mine[i, 1], mine[i, 2], height, tables)
     store(canvas, first_column, images[n])

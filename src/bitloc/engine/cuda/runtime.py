@@ -27,7 +27,7 @@ class Kernel:
 
     @cached_property
     def compiled(self) -> Any:
-        return cuda.jit(self.signature, cache=True)(self.function)
+        return cuda.jit(self.signature, cache=True, max_registers=64)(self.function)  # or 1,024 threads may not fit
 
 
 def device_kernel(signature: str) -> Callable[[Callable[..., None]], Kernel]:
