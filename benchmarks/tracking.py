@@ -115,7 +115,8 @@ def kidnappings(where, seed, count=100, stay=12):
         clock, at, wrong = clock + stay * interval, order[-1], wrong + int(mistaken.sum())
         delays.append(min(back, default=np.inf))
     return {
-        "Site": where.name, "Wrong poses": wrong, "Back within 10 scans": f"{np.sum(np.array(delays[1:]) <= 10)} of {count}",
+        "Site": where.name, "Wrong poses": wrong,
+        "Back within 10 scans": f"{np.sum(np.array(delays[1:]) <= 10)} of {count}",
         "Scans until tracking: median / worst": f"{np.median(delays[1:]):.0f} / {max(delays[1:]):.0f}",
     }  # fmt: skip
 
@@ -133,7 +134,8 @@ def tunnel(seed, max_range):
         rows.append({
             "Range m": max_range, "Wheels": "none" if odometry[0] is None else "2% long",
             "Degraded inside": f"{np.mean(states[inside] == 'degraded'):.0%}", "Searching": np.sum(states == "searching"),
-            "Worst error": f"{np.nanmax(errors):.2f} m", "Worst in deviations": f"{np.nanmax(errors / deviations):.1f}",
+            "Worst error": f"{np.nanmax(errors):.2f} m",
+            "Worst in deviations": f"{np.nanmax(errors / deviations):.1f}",
             "From 20 m past the exit": f"{100 * errors[beyond].max():.1f} cm", "Wrong": int(wrong.sum()),
         })  # fmt: skip
     return rows
@@ -162,7 +164,8 @@ def odometry(name, scans, truths):
     (estimates, ms), (poses, peer_ms) = timed(bitloc.Odometry().update, scans), timed(kiss, scans)
     return {
         "Drive": name, "Drift: over 100 m / at the end": drift(np.array([e.T_map_sensor for e in estimates]), truths),
-        "KISS-ICP's": drift(np.array(poses), truths), "Mean ms": f"{ms.mean():.1f}", "KISS-ICP ms": f"{peer_ms.mean():.1f}",
+        "KISS-ICP's": drift(np.array(poses), truths), "Mean ms": f"{ms.mean():.1f}",
+        "KISS-ICP ms": f"{peer_ms.mean():.1f}",
         "Times as fast": f"{peer_ms.mean() / ms.mean():.1f}",
     }  # fmt: skip
 

@@ -81,7 +81,7 @@ class Alignment:
 
 def refine(
     problem: Problem, pose: np.ndarray, prior: np.ndarray, widths: Sequence[float], counts: Sequence[int],
-    motion: np.ndarray | None = None,
+    motion: np.ndarray | None = None, settled_at: float = _SETTLED,
 ) -> Alignment:  # fmt: skip
     """Iterate at each of the falling kernel `widths`, on that many points. Given the expected `motion` in
     the sweep, solve for that too.
@@ -110,7 +110,7 @@ def refine(
                 continue
             if found < MIN_MATCHES:
                 return Alignment(prior, motion, diagnosis, information, variance, matches, costs, rounds, False, solver)
-            if settled := travel(step) < _SETTLED * width:
+            if settled := travel(step) < settled_at * width:
                 break
             returning = travel(diagnosis.held @ offset) > 0.01  # that it had slid is no reason to stay
             for halvings in range(_MAX_HALVINGS + 1):

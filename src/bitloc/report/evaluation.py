@@ -9,6 +9,7 @@ import numpy as np
 from bitloc.errors import BitlocError
 from bitloc.geometry.poses import pose_difference
 from bitloc.geometry.trajectory import Trajectory
+from bitloc.io.trajectories import as_trajectory
 from bitloc.report.runs import read_run
 
 RIGHT_M, RIGHT_DEG, WRONG_M = 0.5, 5.0, 2.0

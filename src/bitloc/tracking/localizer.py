@@ -108,7 +108,7 @@ class Localizer(Tracker):
     def _coast(self, track: Track, query: Query, frame: Frame) -> Estimate | None:
         """Off the map, the last scans still show whether the sensor is where it was."""
         if self._reckoner is None:
-            self._reckoner = Reckoner(track)
+            self._reckoner = Reckoner(track, usual_agreement=0.65)
         self._coasted += 1
         if alignment := self._reckoner.follow(frame):
             self._reckoner.extend(frame, alignment, self.site.sensor.scale / 7)

@@ -28,6 +28,7 @@ class Motion:
         self.covariance[POSE, POSE] = covariance
         self._calmest = np.repeat([settings.acceleration, settings.angular_acceleration], 3) ** 2
         self._liveliness, self._seconds, self._predicted = self._calmest, 0.0, np.zeros(6)
+        self._turn_memory, self._last_rate = np.full((2, 3), 1e-2), np.zeros(3)
         self.sensed = False
         """Whether wheels measured the last interval."""
 
@@ -49,6 +50,11 @@ class Motion:
 
     def predict(self, interval: Interval) -> None:
         seconds, span = interval.seconds, abs(interval.seconds)
+        if interval.gyro is None and interval.odometry is None and span:
+            # A sway reverses, so goes on only as far as it has tended to, and for little longer than it was seen.
+            persistence = np.clip(self._turn_memory[0] / self._turn_memory[1], 0.0, 1.0)
+            self._last_rate = self.values[RATE].copy()
+            self.values[RATE] *= persistence * min(2 * self._seconds / span, 1.0) if self._seconds else 1.0
         wander = np.zeros(16)
         wander[TWIST], wander[BIAS] = self._liveliness * (span + interval.unknown), _BIAS_WALK**2 * span
         self.covariance += np.diag(wander)
@@ -86,6 +92,7 @@ class Motion:
             allowed[POSE, POSE], allowed[TWIST, TWIST] = free, to_sensor @ free @ to_sensor.T
             allowed[BIAS, BIAS], allowed[SCALE, SCALE] = allowed[RATE, RATE], not held[:3].any()
         self._observe(_EYE[POSE], residual, covariance, allowed)
+        self._turn_memory = 0.9 * self._turn_memory + self._last_rate * (self.values[RATE], self._last_rate) + 1e-5
         if self._seconds and self.covariance[6, 6] < _ANY_TWIST[0] ** 2:
             change = np.minimum((self.twist - self._predicted) ** 2 / self._seconds, 4 * self._liveliness)
             self._liveliness = np.maximum(0.8 * self._liveliness + 0.2 * 2 * change, self._calmest)

@@ -2,6 +2,8 @@
 
 import math
 from collections import deque
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +20,7 @@ from bitloc.tracking.sensing import Interval
 
 _UNMEASURED = 1e4 * np.eye(6)
 _SWEEP_TWIST_ERROR = np.array([1.0] * 3 + [0.1] * 3)
-_KEYFRAME_POINTS, _KEYFRAMES = 70_000, 30
+_KEYFRAME_POINTS, _KEYFRAMES = 70_000, 16
 _DENSE = 8000  # points: sparser scans are kept closer together, to fill in the surfaces
 
 
@@ -30,12 +32,14 @@ class Frame(NamedTuple):
     R_frame_sensor: np.ndarray
 
 
-class Keyframe(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Keyframe:
     frame: Frame
     pose: np.ndarray
     """Of the frame's axes, at mid-sweep."""
     motion: np.ndarray
 
+    @cached_property
     def points(self) -> np.ndarray:
         return straightened(self.frame.points, self.frame.phases.values, self.pose, self.motion) + self.pose[:3, 3]
 
@@ -78,10 +82,17 @@ class Track:
         motion = rotated(self.motion.pose, twist * frame.phases.seconds)
         return moved(pose, -frame.phases.stamp * motion), motion
 
-    def absorb(self, frame: Frame, alignment: Alignment, blind: np.ndarray | None = None) -> None:
-        """Take in a registration. `blind` is a translation that it fixed only up to look-alikes."""
-        phase, self.held = frame.phases.stamp or 0.0, alignment.diagnosis.held
-        covariance = alignment.covariance(_UNMEASURED if self.held.any() else None, phase)
+    def absorb(
+        self,
+        frame: Frame,
+        alignment: Alignment,
+        blind: np.ndarray | None = None,
+        held_covariance: np.ndarray | None = None,
+    ) -> None:
+        """Take in a registration. `blind` is a translation that it fixed only up to look-alikes. With a
+        `held_covariance`, its weak directions were held at something that is a measurement too."""
+        phase, self.held = frame.phases.stamp or 0.0, alignment.diagnosis.held * (held_covariance is None)
+        covariance = alignment.covariance(_UNMEASURED if self.held.any() else held_covariance, phase)
         if blind is not None and np.linalg.norm(new := blind - self.held[:3, :3] @ blind) > 0.3:
             along = np.append(new, np.zeros(3)) / np.linalg.norm(new)
             self.held, covariance = (

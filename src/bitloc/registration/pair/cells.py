@@ -35,11 +35,11 @@ class Cells(NamedTuple):
     voxel: float
 
 
-def make_cells(points: np.ndarray, centre: Vector, voxel: float, look_at: int) -> Cells:
+def make_cells(points: np.ndarray, centre: Vector, voxel: float, look_at: int, cells_a_point: float = 0.5) -> Cells:
     """From at most `look_at` of the points, less `centre`. Invalid points and strays are left out."""
     if len(points) > look_at:
         points = _spread(points, look_at)
-    room = len(points) // 2 + 16_384
+    room = int(len(points) * cells_a_point) + 16_384
     while not (built := _build(points.ravel(), centre, voxel, room))[-1]:
         room *= 3
     return Cells._make((*built, voxel))

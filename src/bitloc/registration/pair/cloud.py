@@ -29,11 +29,11 @@ _VOXEL_M, _CRAMPED_VOXEL_M, _CRAMPED_M = 0.2, 0.1, 1.5
 class Cloud:
     """Works in a local frame: the cloud's own if its origin can be a sensor's, else one moved to its middle."""
 
-    def __init__(self, points: np.ndarray, look_at: int):
+    def __init__(self, points: np.ndarray, look_at: int, cells_a_point: float = 0.5):
         self.raw = points
         self.centre, self.extent = _whereabouts(points)
         voxel = _VOXEL_M if self.extent > _CRAMPED_M else _CRAMPED_VOXEL_M
-        self.cells = make_cells(points, tuple(self.centre.tolist()), voxel, look_at)
+        self.cells = make_cells(points, tuple(self.centre.tolist()), voxel, look_at, cells_a_point)
 
     @classmethod
     def source(cls, points: np.ndarray) -> "Cloud":
@@ -43,6 +43,11 @@ class Cloud:
     @classmethod
     def target(cls, points: np.ndarray) -> "Cloud":
         return cls(points, len(points))
+
+    @classmethod
+    def thinned(cls, points: np.ndarray) -> "Cloud":
+        """A target with few points in each cell."""
+        return cls(points, len(points), 1.5)
 
     @cached_property
     def T_cloud_local(self) -> np.ndarray:
