@@ -133,7 +133,8 @@ def tunnel(seed, max_range):
         inside, beyond = abs(truths[:, 0, 3] - 260) < 100, truths[:, 0, 3] < 140
         rows.append({
             "Range m": max_range, "Wheels": "none" if odometry[0] is None else "2% long",
-            "Degraded inside": f"{np.mean(states[inside] == 'degraded'):.0%}", "Searching": np.sum(states == "searching"),
+            "Degraded inside": f"{np.mean(states[inside] == 'degraded'):.0%}",
+            "Searching": np.sum(states == "searching"),
             "Worst error": f"{np.nanmax(errors):.2f} m",
             "Worst in deviations": f"{np.nanmax(errors / deviations):.1f}",
             "From 20 m past the exit": f"{100 * errors[beyond].max():.1f} cm", "Wrong": int(wrong.sum()),

@@ -191,3 +191,6 @@ def test_real_drives(data, name, other):
     right, wrong = outcome(site, zip(bitloc.open_drive(data / name / "query/scans"), truths, strict=True))
     assert right >= 0.99 and wrong == 0
     assert all(site.locate(scan).state == "searching" for scan in bitloc.open_drive(data / other / "query"))
+    tracked = list(map(bitloc.Localizer(site).update, bitloc.open_drive(data / name / "query/scans")))
+    assert all(estimate.state == "tracking" for estimate in tracked)
+    assert pose_difference(np.array([estimate.T_map_sensor for estimate in tracked]), truths)[0].max() < 0.5

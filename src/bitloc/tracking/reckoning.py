@@ -11,7 +11,7 @@ from bitloc.registration.pair.cloud import Cloud, PlaneProblem
 from bitloc.registration.pair.register import register
 from bitloc.registration.refine import Alignment, agreement, refine
 from bitloc.tracking.landmarks import by_landmarks
-from bitloc.tracking.motion import POSE
+from bitloc.tracking.motion import POSE, TWIST
 from bitloc.tracking.track import Frame, Keyframe, Track
 
 MIN_POINTS = 100
@@ -79,6 +79,8 @@ class Reckoner:
         """Forget the keyframes. What was uncertain relative to them is now drift."""
         self.track.keyframes.clear()
         self._move_to_drift(np.eye(6))
+        self.track.motion.covariance[TWIST, TWIST] += np.outer(self.track.motion.twist, self.track.motion.twist)
+        self._usual = 0.0
 
     def _is_loose(self) -> bool:
         return 4 * np.trace(self.track.motion.covariance[:3, :3]) > _CAPTURE_M**2

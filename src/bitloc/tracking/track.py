@@ -10,7 +10,7 @@ import numpy as np
 
 from bitloc.geometry.poses import make_pose
 from bitloc.geometry.sweep import Phases
-from bitloc.registration.diagnosis import WeakDirection
+from bitloc.registration.diagnosis import SEEN, WeakDirection
 from bitloc.registration.equations import straightened
 from bitloc.registration.refine import Alignment
 from bitloc.registration.steps import moved, rotated, skew, step_between
@@ -19,6 +19,7 @@ from bitloc.tracking.motion import POSE, Motion
 from bitloc.tracking.sensing import Interval
 
 _UNMEASURED = 1e4 * np.eye(6)
+_WELL_SEEN = 4 * SEEN
 _SWEEP_TWIST_ERROR = np.array([1.0] * 3 + [0.1] * 3)
 _KEYFRAME_POINTS, _KEYFRAMES = 70_000, 16
 _DENSE = 8000  # points: sparser scans are kept closer together, to fill in the surfaces
@@ -92,7 +93,10 @@ class Track:
         """Take in a registration. `blind` is a translation that it fixed only up to look-alikes. With a
         `held_covariance`, its weak directions were held at something that is a measurement too."""
         phase, self.held = frame.phases.stamp or 0.0, alignment.diagnosis.held * (held_covariance is None)
-        covariance = alignment.covariance(_UNMEASURED if self.held.any() else held_covariance, phase)
+        # A direction that has only just come into view rests on a few points, all at one moment of the sweep.
+        ratios = alignment.diagnosis.ratios
+        doubt = (_WELL_SEEN / ratios[ratios >= SEEN].min(initial=_WELL_SEEN)) ** 2
+        covariance = alignment.covariance(_UNMEASURED if self.held.any() else held_covariance, phase, doubt)
         if blind is not None and np.linalg.norm(new := blind - self.held[:3, :3] @ blind) > 0.3:
             along = np.append(new, np.zeros(3)) / np.linalg.norm(new)
             self.held, covariance = (
@@ -100,7 +104,9 @@ class Track:
                 covariance + _UNMEASURED @ np.outer(along, along),
             )
         self.motion.correct(at_stamp(frame, alignment.pose, alignment.motion), covariance, self.held)
+        before = self._sweep_twist
         self.note_sweep(frame, alignment.motion)
+        self._sweep_twist = before + (self._sweep_twist - before) / doubt
 
     def note_sweep(self, frame: Frame, motion: np.ndarray, first: bool = False) -> None:
         """The `first` sweep is all that is known of the twist."""
