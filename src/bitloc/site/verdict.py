@@ -54,8 +54,8 @@ class Case:
         usual, footprint = calibration.usual_fit, self.sample.weights.sum()
         rival_fit = max((rival.fit for rival in self._far_rivals), default=0.0) if thorough else self.rival_fit
         gap = calibration.gap(self.impostor_fit)
-        support = self._support(calibration.usual_conflict)
-        lead = self._support(max(calibration.usual_conflict, self.rival_conflict)) - rival_fit
+        support = net_fit(self.best.fit, self.conflict, calibration.usual_conflict)
+        lead = net_fit(self.best.fit, self.conflict, max(calibration.usual_conflict, self.rival_conflict)) - rival_fit
         if self.best.counted < MIN_POINTS or footprint < _MIN_FOOTPRINT:
             return TOO_LITTLE
         if support < max(0.45 * usual, 0.12):
@@ -83,9 +83,10 @@ class Case:
             believed = all(wins_throughout(self.sample, self.best, rival) for rival in self._far_rivals)
         return "" if believed else LOOK_ALIKE
 
-    def _support(self, excused: float) -> float:
-        """Clutter and unmapped corners only fail to support a pose. Seeing through a mapped wall speaks against it."""
-        return self.best.fit - 1.5 * max(0.0, self.conflict - excused)
+
+def net_fit(fit: float, conflict: float, excused: float) -> float:
+    """Clutter and unmapped corners only fail to support a pose. Seeing through a mapped wall speaks against it."""
+    return fit - 1.5 * max(0.0, conflict - excused)
 
 
 def beats(sample: Sample, best: Candidate, rival: Candidate) -> bool:

@@ -73,15 +73,10 @@ class Hypotheses:
         calibration, here = self._calibration, leader.sighting.candidate.pose
         if len(leader.views) < _LEAST_VIEWS:
             return False
-        fit = np.mean([candidate.fit for _, candidate in leader.views])
+        fit = np.mean([verdict.net_fit(c.fit, m.conflict(c), calibration.usual_conflict) for m, c in leader.views])
         near = np.concatenate([calibration.nearest(candidate.pose, self._all_round) for _, candidate in leader.views])
         impostor = calibration.impostor_fits[near].mean()
-        if fit < max(impostor + 0.4 * calibration.gap(impostor), 0.6 * calibration.usual_fit):
-            return False
-        if (
-            np.mean([matcher.conflict(candidate) for matcher, candidate in leader.views])
-            > calibration.usual_conflict + 0.02
-        ):
+        if fit < max(impostor + 0.4 * calibration.gap(impostor), 0.55 * calibration.usual_fit):
             return False
         rivals = [other.pose for other in by_fit(others) if other.differs_from(here) and other.fit > 0.6 * fit][:8]
         return all(self._outlasts(leader, rival @ invert(here)) for rival in rivals)
