@@ -159,6 +159,16 @@ def test_bad_scans_and_stamps_neither_crash_it_nor_move_it(site, lap):
     assert blocked[0].state == "coasting" and blocked[-1].state == "searching"
 
 
+@given(seeds)
+def test_any_stamps_leave_both_trackers_right_or_without_a_claim(site, lap, seed):
+    rng, (scans, truths) = np.random.default_rng(seed), lap
+    stamps = np.cumsum(rng.choice([0.1, 0.1, 0.1, 0.0, -0.1, 1e-9, 3.0, -50.0, 1e9], 6))
+    for tracker, expected in ((Localizer(site), truths[:6]), (Odometry(), invert(truths[0]) @ truths[:6])):
+        estimates = [tracker.update(replace(scan, stamp=stamp)) for scan, stamp in zip(scans, stamps, strict=False)]
+        assert (errors(estimates, expected)[states(estimates) == "tracking"] < 2).all()
+        assert all(e.covariance is None or np.linalg.eigvalsh(e.covariance).min() > -1e-6 for e in estimates)
+
+
 def test_a_long_standstill_does_not_drift_and_shows_the_gyros_bias(site):
     still, rng, bias = (
         simulate("town", 21, day=2, length=300, skew=False),
@@ -290,12 +300,16 @@ def test_odometry_survives_blocked_scans_and_a_cut(lap):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda site: Localizer("site"), "Site.load"), (lambda site: Localizer(site, np.eye(3)), "initial pose"),
-        (lambda site: Odometry().update(NOTHING, np.zeros((4, 4))), "odometry"), (lambda site: Odometry({}), "Settings"),
-        (lambda site: Odometry().add_imu(0, (1, 2), (1, 2, 3)), "three"), (lambda site: Settings(gyro_noise=0), "gyro_noise"),
-        (lambda site: Localizer(site).update(NOTHING, near=3), "near"), (lambda site: Odometry().predict(np.nan), "nan"),
+        (lambda site: Localizer("site"), "Site.load"),
+        (lambda site: Localizer(site, np.eye(3)), "initial pose"),
+        (lambda site: Odometry().update(NOTHING, np.zeros((4, 4))), "odometry"),
+        (lambda site: Odometry({}), "Settings"),
+        (lambda site: Odometry().add_imu(0, (1, 2), (1, 2, 3)), "three"),
+        (lambda site: Settings(gyro_noise=0), "gyro_noise"),
+        (lambda site: Localizer(site).update(NOTHING, near=3), "near"),
+        (lambda site: Odometry().predict(np.nan), "nan"),
     ],
-)  # fmt: skip
+)
 def test_mistakes_are_named(site, call, words):
     with pytest.raises(BitlocError, match=words):
         call(site)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from bitloc.errors import BitlocError
 from bitloc.site.estimate import Estimate, State
 from bitloc.tracking.motion import BIAS
+from bitloc.tracking.reckoning import warm_up
 from bitloc.tracking.sensing import Senses
 from bitloc.tracking.settings import Settings
 from bitloc.tracking.track import Track
@@ -25,6 +26,7 @@ class Tracker:
         self.settings = settings or Settings()
         self._senses, self._estimate = Senses(self.settings), Estimate(State.SEARCHING, reason=NO_SCAN)
         self._track: Track | None = None
+        warm_up()
 
     def add_imu(self, stamp: float, gyro: ArrayLike, acceleration: ArrayLike) -> None:
         """Rates in rad/s. The acceleration serves only to tell standing still, so its unit is free."""

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from bitloc.geometry.poses import transform
-from bitloc.registration.equations import DISTANCE, LEVER, NO_MATCH, NORMAL, PATCH, RESIDUAL, room_for_matches
+from bitloc.registration.equations import DISTANCE, LEVER, NO_MATCH, NORMAL, PATCH, RESIDUAL
 from bitloc.registration.pair.cloud import PlaneProblem
 from bitloc.registration.refine import MIN_MATCHES, Alignment, refine
 from bitloc.registration.steps import moved, step_between
@@ -34,8 +34,8 @@ class _StandingProblem:
         distances, nearest = self.tree.query(placed, distance_upper_bound=_REACH_M)
         found, away = np.isfinite(distances), placed - self.tree.data[nearest % self.tree.n]
         for axis in self.level:
-            matches = room_for_matches(len(placed))
-            matches[:], matches[PATCH] = 0, np.arange(len(placed))
+            matches = np.zeros((PATCH + 1, len(placed)), np.float32)
+            matches[PATCH] = np.arange(len(placed))
             matches[LEVER : LEVER + 3], matches[NORMAL : NORMAL + 3] = (placed - pose[:3, 3]).T, np.outer(axis, found)
             matches[RESIDUAL], matches[DISTANCE] = np.where(found, (away @ axis, distances), NO_MATCH)
             parts.append(matches)

@@ -73,7 +73,7 @@ class Motion:
         transition[:3, SPEED] = transition[3:6, RATE] = rotation
         self.pose, self.covariance = moved(self.pose, step), transition @ self.covariance @ transition.T
         if interval.unknown:
-            self.covariance[POSE, POSE] += np.outer(velocity, velocity) * interval.unknown**2 + 1e-4 * np.eye(6)
+            self.covariance[POSE, POSE] += (np.outer(velocity, velocity) + np.diag(wander[TWIST])) * interval.unknown**2
         self._seconds, self._predicted, self.sensed = span, self.twist.copy(), interval.odometry is not None
 
     def correct(self, pose: np.ndarray, covariance: np.ndarray, held: np.ndarray) -> None:

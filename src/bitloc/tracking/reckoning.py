@@ -1,12 +1,13 @@
 """LiDAR odometry: following a track on its own last keyframes."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
 from bitloc.geometry.poses import invert, make_pose
-from bitloc.registration.diagnosis import FIRM
-from bitloc.registration.equations import DISTANCE, RESIDUAL
+from bitloc.registration.diagnosis import FIRM, SEEN
+from bitloc.registration.equations import DISTANCE, RESIDUAL, straightened
 from bitloc.registration.pair.cloud import Cloud, PlaneProblem
 from bitloc.registration.pair.register import register
 from bitloc.registration.refine import Alignment, agreement, refine
@@ -20,6 +21,7 @@ _POINTS, _ROUGH_POINTS = 3000, 500
 _DRIFT = np.diag([0.03**2] * 3 + [np.radians(0.03) ** 2] * 3)
 _LEAST, _GOOD = 0.28, 0.42  # of the agreement. Chance gives 0.25, a field with trees 0.4 and a street 0.7
 _FULL_OVERLAP = 0.45
+_SEARCHED = np.repeat([[0.5, 0.1], [15.0, 1.0]], 3, axis=1) ** 2  # the least and greatest variances
 _CAPTURE_M = 1.0
 _BY_LANDMARKS = np.diag([0.3**2] * 3 + [0.02**2] * 3)
 
@@ -28,6 +30,7 @@ class Reckoner:
     def __init__(self, track: Track, usual_agreement: float = 0.0):
         self.track, self._usual = track, usual_agreement
         self._built_from: Keyframe | None = None
+        self._last: np.ndarray | None = None
 
     def follow(self, frame: Frame) -> Alignment | None:
         """Register a frame, and correct the track by it. None if it does not lie on the keyframes."""
@@ -45,15 +48,19 @@ class Reckoner:
         )
         alignment, quality = attempt = self._refined(problem, prior, prior, motion)
         in_the_open = len(alignment.diagnosis.weak_twists) > 1 and not track.motion.sensed
-        newly_doubtful = alignment.diagnosis.ratios.min() < FIRM and not track.held.any() and self._is_loose()
+        least_ratio = FIRM if self._is_loose() else SEEN
+        newly_doubtful = alignment.diagnosis.ratios.min() < least_ratio and not track.held.any()
         rough = None
         if quality < max(_GOOD, 0.8 * self._usual) or in_the_open or newly_doubtful:
             rough = by_landmarks(problem, alignment, prior)
         if rough is not None:
             other = self._refined(problem, rough, rough if in_the_open else prior, motion)
             attempt = other if in_the_open else max(attempt, other, key=_merit)
+        if attempt[1] < max(_LEAST, 0.65 * self._usual) and self._last is not None:
+            stopped = invert(self._T_world_map) @ self._last
+            attempt = max(attempt, self._refined(problem, stopped, prior, motion), key=_merit)
         if attempt[1] < max(_LEAST, 0.65 * self._usual):
-            spread = track.motion.covariance[POSE, POSE] + np.diag([0.5**2] * 3 + [0.1**2] * 3)
+            spread = np.diag(np.diag(track.motion.covariance)[POSE].clip(*_SEARCHED))
             if (found := register(frame.points, self._map.raw, prior, guess_covariance=spread)).converged:
                 attempt = max(attempt, self._refined(problem, found.T_target_source, prior, motion), key=_merit)
         alignment, quality = attempt
@@ -64,6 +71,7 @@ class Reckoner:
         if not believed:
             return None
         alignment = replace(alignment, pose=self._T_world_map @ alignment.pose)
+        self._last = alignment.pose
         roughly_known = _BY_LANDMARKS if in_the_open and rough is not None else None
         self._settle_drift(0.0 if roughly_known is not None else np.trace(alignment.diagnosis.held))
         track.absorb(frame, alignment, held_covariance=roughly_known)
@@ -108,6 +116,18 @@ class Reckoner:
         kept[POSE, POSE] -= projector
         track.motion.covariance = kept @ own @ kept.T
         track.motion.covariance[POSE, POSE] += 0.3**2 * projector * np.array([1, 1, 1, 0.01, 0.01, 0.01])
+
+
+@cache
+def warm_up() -> None:
+    """Run the kernels that only hard scans need, so that none of those waits for a compiler. A field with posts
+    sends registration down all of its paths."""
+    rng = np.random.default_rng(0)
+    rays = rng.normal((0, 0, -1), (3, 3, 0.2), (12_000, 3))
+    posts = rng.uniform((-6, -6, -0.8), (6, 6, -0.8), (8, 1, 3)) + rng.normal(0, (0.02, 0.02, 0.25), (8, 40, 3))
+    points = np.vstack([rays * (-1.5 / rays[:, 2:]), *posts])
+    register(points, points)
+    straightened(points, np.zeros(len(points)), np.eye(4), np.zeros(0))
 
 
 def _merit(attempt: tuple[Alignment, float]) -> float:

@@ -14,7 +14,7 @@ from bitloc.tracking.settings import Settings
 
 _USUAL_INTERVAL_S = 0.1
 _LATE_S = 1.0  # a stamp further back than this is a clock that was reset, not a scan out of order
-_LONGEST_S = 3600.0
+_LONGEST_S = 30.0  # no velocity lasts so long: the clock has jumped, or the robot was paused
 _FASTEST = 70.0  # m/s: odometry that claims more was reset
 _IMU_GAP_S, _IMU_SAMPLES = 0.1, 40_000
 _REST_S, _REST_GYRO, _REST_ACCELERATION = 1.0, 0.02, 0.02  # rad/s, and as a share of gravity
@@ -79,10 +79,12 @@ class Senses:
         interval = self.until(float(stamp))
         if self.stamp is not None and (abs(interval.seconds) < 1e-4 or interval.seconds < -_LATE_S):
             interval = Interval(0.0, self.usual_interval, None, None)
+        elif interval.seconds == _LONGEST_S:
+            interval = Interval(0.0, _LONGEST_S, None, None)
         elif interval.seconds > 0:
             self.usual_interval += 0.3 * (min(interval.seconds, 3 * self.usual_interval) - self.usual_interval)
         if len(pose) and len(self._odometry):
-            mount, seconds = self.settings.T_base_sensor, interval.seconds or self.usual_interval
+            mount, seconds = self.settings.T_base_sensor, interval.seconds or interval.unknown or self.usual_interval
             twist = np.roll(twists_between((self._odometry @ mount)[None], (pose @ mount)[None])[0], 3) / seconds
             if np.linalg.norm(twist[:3]) < _FASTEST:
                 interval = Interval(seconds, 0.0, twist, interval.gyro)
