@@ -58,6 +58,8 @@ class Alignment:
         """The inverse information of what is measured, and the step that follows when a held component is moved."""
         information, held = self.information, np.zeros_like(self.information)
         held[:6, :6], eye = self.diagnosis.held, np.eye(len(information))
+        if not held.any():
+            return np.linalg.inv(information + 1e-9 * eye), held[:, :6]
         free = eye - held
         measured = free @ np.linalg.inv(free @ information @ free + held + 1e-9 * eye) @ free
         return measured, (held - measured @ information @ held)[:, :6]

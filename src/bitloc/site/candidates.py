@@ -126,7 +126,7 @@ class Matcher:
         """From a pose within a voxel or so, with weak directions held at `prior`."""
         sample, widths = self.sample, [4 * self.tolerance, 1.3 * self.tolerance]
         problem = SurfelProblem(self.surfaces.fine.grid, sample.points[:_TRACKED], sample.phases.values[:_TRACKED])
-        return refine(problem, start, prior, widths, [320, FINAL_POINTS], motion)
+        return refine(problem, start, prior, widths, [256, 640], motion)
 
     def matches(self, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
         """Of the scored points."""
@@ -139,6 +139,15 @@ class Matcher:
             motion,
             *_tally(self.matches(pose, motion), sample.scored_upright, sample.weights, self.tolerance, voxel),
         )
+
+    def rough_fit(self, matches: np.ndarray) -> tuple[float, int]:
+        """A candidate's `fit` and `counted`, from matches of the first points that are already at hand."""
+        sample = self.sample
+        count = sample.scored_at.searchsorted(matches.shape[1])
+        scored = matches.take(sample.scored_at[:count], axis=1)
+        return _tally(scored, sample.scored_upright[:count], sample.weights, self.tolerance, self.surfaces.fine.voxel)[
+            1:
+        ]
 
     def conflict(self, candidate: Candidate) -> float:
         """The share of the scan's rays that would have had to pass through something solid in the map."""

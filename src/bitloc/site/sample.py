@@ -31,6 +31,7 @@ class Sample:
         self.points, self.phases = view.points.take(mixed, axis=0), phases._replace(values=phases.values[mixed])
         scored = np.flatnonzero(kinds[mixed] != GROUND)[:_SCORED]
         self.scored, self.scored_phases = self.points.take(scored, axis=0), self.phases.values[scored]
+        self.scored_at = scored
         self.scored_upright = kinds[mixed[scored]] == UPRIGHT
         self.weights = _footprint_weights(self.scored, scale / 12)
         self._scale = scale

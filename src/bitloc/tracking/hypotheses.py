@@ -49,7 +49,7 @@ class Hypotheses:
             return all(candidate.differs_from(other.sighting.candidate.pose) for other in kept)
 
         for hypothesis in self.carried:
-            hypothesis.sighting = sight(matcher, frame, hypothesis.track, floor)
+            hypothesis.sighting = sight(matcher, frame, hypothesis.track, floor, self._calibration)
             if hypothesis.sighting.candidate.fit >= floor and is_new(hypothesis.sighting.candidate):
                 hypothesis.track.absorb(frame, hypothesis.sighting.alignment, hypothesis.sighting.blind)
                 kept.append(hypothesis)

@@ -75,7 +75,7 @@ class Localizer(Tracker):
         opinion = self._watchdog.check(query, track.motion.pose[:3, 3])
         usual = self._usual_fit - (_TRUSTED_FALL if opinion is Opinion.AGREES else self._margin(track.motion.pose))
         least = calibration.usual_fit * (_JOIN if self._coasted else _STAY)
-        sighting = sight(matcher, frame, track, max(usual, least))
+        sighting = sight(matcher, frame, track, max(usual, least), calibration)
         believed = sighting.fit >= least
         if self._coasted:
             believed = believed and allows(4 * track.covariance, track.expected(frame)[0], sighting.candidate.pose)
@@ -148,7 +148,7 @@ class Localizer(Tracker):
         pose = make_pose(yaw_rotation(heading) @ rotation, np.append(self._hint[:2, 3], height))
         track = Track(self._motion(pose, _ROUGH_POSE * self._hint_tries))
         best = max((candidate.fit for candidate in found), default=0.0)
-        sighting = sight(query.matcher, frame, track, best)
+        sighting = sight(query.matcher, frame, track, best, self._calibration)
         rival = max((c.fit for c in found if _elsewhere(c, sighting)), default=0.0)
         calibration = self._calibration
         if (

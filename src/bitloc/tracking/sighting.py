@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from bitloc.registration.equations import RESIDUAL
 from bitloc.registration.refine import Alignment
 from bitloc.registration.steps import apart, moved, step_between
 from bitloc.site import verdict
+from bitloc.site.calibration import Calibration
 from bitloc.site.candidates import Candidate, Matcher, by_fit
 from bitloc.tracking.track import Frame, Track
 
@@ -17,22 +19,26 @@ _SAME_M, _SAME_DEG = 0.5, 4.0
 _CAPTURE_M = 0.3  # of deviation: with more, the nearest minimum need not be the right one
 _SLENDER = 0.04
 _MAX_STARTS = 25
-_ALL_ON_MAP = 0.97
+_ALL_ON_MAP, _NO_LOOK_ALIKE = 0.97, 1.15
 
 
 @dataclass(frozen=True, eq=False)
 class Sighting:
+    matcher: Matcher
     alignment: Alignment
-    candidate: Candidate
     blind: np.ndarray | None = None
     """A translation along which another pose, that the track also allows, fits as well."""
 
-    @property
+    @cached_property
+    def candidate(self) -> Candidate:
+        """Scored in full, to be set against others."""
+        return self.matcher.score(self.alignment.pose, self.alignment.motion)
+
+    @cached_property
     def fit(self) -> float:
         """On bare ground there is no structure to score, so all points count."""
-        if self.candidate.counted >= verdict.MIN_POINTS:
-            return self.candidate.fit
-        return float(np.mean(abs(self.alignment.matches[RESIDUAL]) < 0.1))
+        fit, counted = self.matcher.rough_fit(self.alignment.matches)
+        return fit if counted >= verdict.MIN_POINTS else float(np.mean(abs(self.alignment.matches[RESIDUAL]) < 0.1))
 
     def weak(self) -> tuple[WeakDirection, ...]:
         weak = self.alignment.diagnosis.weak(self.alignment.pose[:3, 3])
@@ -41,7 +47,7 @@ class Sighting:
         return (*weak, WeakDirection("translation", self.blind, 1.0, repeats=True))
 
 
-def sight(matcher: Matcher, frame: Frame, track: Track, good_enough: float) -> Sighting:
+def sight(matcher: Matcher, frame: Frame, track: Track, good_enough: float, calibration: Calibration) -> Sighting:
     """The scan's pose near the track. A fit below `good_enough` widens the search."""
     (expected, motion), covariance = track.expected(frame), track.covariance
     start, reach = expected, math.sqrt(np.trace(covariance[:3, :3]) + 100 * np.trace(covariance[3:, 3:]))
@@ -54,6 +60,8 @@ def sight(matcher: Matcher, frame: Frame, track: Track, good_enough: float) -> S
     shifts = first.alignment.diagnosis.ratios[:3]
     axis = first.alignment.diagnosis.twists[shifts.argmin(), :3]
     loose = shifts.min() < max(SEEN, _SLENDER * shifts.sum()) and axis @ covariance[:3, :3] @ axis > _CAPTURE_M**2
+    if loose and shifts.min() >= SEEN:  # a row of look-alikes would have shown when the site was built
+        loose = first.fit < _NO_LOOK_ALIKE * calibration.impostor_fits[calibration.nearest(expected, True)].mean()
     if first.fit >= good_enough and (not loose or (shifts.min() < SEEN and first.fit > _ALL_ON_MAP)):
         return first
     if first.candidate.counted < verdict.MIN_POINTS:
@@ -84,12 +92,11 @@ def sight(matcher: Matcher, frame: Frame, track: Track, good_enough: float) -> S
     away = (furthest.pose - nearest.pose)[:3, 3]
     if not allows(covariance, expected, furthest.pose) or np.linalg.norm(away) < _SAME_M:
         return chosen
-    return Sighting(chosen.alignment, chosen.candidate, away / np.linalg.norm(away))
+    return Sighting(matcher, chosen.alignment, away / np.linalg.norm(away))
 
 
 def settle(matcher: Matcher, start: np.ndarray, prior: np.ndarray, motion: np.ndarray) -> Sighting:
-    alignment = matcher.refine_from(start, prior, motion)
-    return Sighting(alignment, matcher.score(alignment.pose, alignment.motion))
+    return Sighting(matcher, matcher.refine_from(start, prior, motion))
 
 
 def allows(covariance: np.ndarray, expected: np.ndarray, pose: np.ndarray) -> bool:
