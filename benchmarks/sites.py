@@ -62,5 +62,5 @@ def place(name, seed, data, cache):
 def command(*arguments):
     """Run a bitloc command and return its seconds."""
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "bitloc", *map(str, arguments)], check=True, stdout=sys.stderr)
+    subprocess.run([sys.executable, "-m", "bitloc", *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - start

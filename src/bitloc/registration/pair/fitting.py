@@ -19,6 +19,7 @@ from bitloc.registration.steps import moved, screw_step
 
 _ROUGH_POINTS, _FINE_POINTS = 400, 1800
 _WITNESSES = 600
+_DENSE_M = 0.2
 _SLENDER = 0.04  # a direction with less of the information rests on a few things, which may repeat
 
 # A fit this good is believed without the cost of tracing rays.
@@ -152,9 +153,13 @@ class Pair:
         # thing. So flat patches alone say which directions need outlines, and are preferred if they then see as much.
         flat = refine(self.flat_planes, alignment.pose, prior, self.widths[2:], [len(self.planes.points)] * 2)
         outlines = find_outlines(self.source, self.target, alignment.pose, flat.slides)
-        if len(alignment.slides):
+        weak = len(alignment.slides)
+        # If a dense scan shows nothing at all standing out along a direction, rough patches only seemed to see it.
+        unexposed = not weak and len(outlines) < len(flat.slides) and self.source.spacing < _DENSE_M
+        if weak or unexposed:
             fit = self._outlined(self.flat_planes, flat, alignment.pose, prior, outlines)
-            if fit.alignment.settled and len(fit.alignment.slides) <= len(alignment.slides):
+            left = len(fit.alignment.slides)
+            if fit.alignment.settled and (left <= weak if weak else left == 1 and not fit.unmatched):
                 return fit
         return self._outlined(self.planes, alignment, alignment.pose, prior, outlines)
 
