@@ -7,7 +7,7 @@ from bitloc.geometry.poses import checked_pose, make_pose, yaw_rotation
 from bitloc.geometry.scan import Scan, as_scan
 from bitloc.registration.steps import apart
 from bitloc.site import verdict
-from bitloc.site.candidates import Candidate
+from bitloc.site.candidates import DISTINCT_M, Candidate
 from bitloc.site.estimate import Estimate, State
 from bitloc.site.finder import Query
 from bitloc.site.region import EVERYWHERE
@@ -23,7 +23,7 @@ from bitloc.tracking.watchdog import Opinion, Watchdog
 
 ADRIFT = "the pose has gone unchecked for too long"
 _ROUGH_POSE = np.diag(np.square([2.0, 2.0, 0.5, 0.1, 0.1, 0.3]))
-_HINT_SCANS = 5
+_HINT_SCANS = 2
 # Shares of the site's usual fit: to stay on the map, and to get onto it with no global search behind the pose.
 _STAY, _JOIN = 0.35, 0.65
 _EXTRA_CONFLICT = 0.05
@@ -86,12 +86,29 @@ class Localizer(Tracker):
             estimate, found = query.locate([sighting.candidate])
             if estimate.T_map_sensor is not None:
                 return self._found(query, frame, found[0], track)
+            if sighting.fit < usual and (nearby := self._nearby(query, frame, track, found)) and nearby.fit >= usual:
+                sighting, believed = nearby, True
             # Somewhere along a tunnel always fits as well or better, so only a pose that is fixed can be beaten.
-            beaten = found and found[0].fit > sighting.fit + _CLEAR_LEAD and _elsewhere(found[0], sighting)
+            beaten = (
+                found and found[0].fit > sighting.fit + _CLEAR_LEAD and _elsewhere(found[0], sighting.alignment.pose)
+            )
             if believed and beaten and not sighting.weak():
                 return None
             believed = believed and matcher.conflict(sighting.candidate) < calibration.usual_conflict + _EXTRA_CONFLICT
         return self._accept(track, frame, sighting) if believed else self._coast(track, query, frame)
+
+    def _nearby(self, query: Query, frame: Frame, track: Track, found: list[Candidate]) -> Sighting | None:
+        """A sharp turn can throw the prediction off. The search then finds the pose but, among look-alikes, cannot
+        choose it. The track still can, by its position. A twin on another storey serves as a start on this one."""
+        expected = track.expected(frame)[0]
+        reach = 3 * track.deviation + DISTINCT_M
+        near = [c for c in found if np.linalg.norm((c.pose - expected)[:2, 3]) < reach]
+        if not near or any(_elsewhere(c, near[0].pose) and c.fit > near[0].fit - _CLEAR_LEAD for c in near):
+            return None
+        start = near[0].pose.copy()
+        if abs(start[2, 3] - expected[2, 3]) > DISTINCT_M:
+            start[2, 3] = expected[2, 3]
+        return settle(query.matcher, query.matcher.pull(start, near[0].motion), expected, near[0].motion)
 
     def _accept(self, track: Track, frame: Frame, sighting: Sighting, absorbed: bool = False) -> Estimate:
         if not absorbed:
@@ -149,7 +166,7 @@ class Localizer(Tracker):
         track = Track(self._motion(pose, _ROUGH_POSE * self._hint_tries))
         best = max((candidate.fit for candidate in found), default=0.0)
         sighting = sight(query.matcher, frame, track, best, self._calibration)
-        rival = max((c.fit for c in found if _elsewhere(c, sighting)), default=0.0)
+        rival = max((c.fit for c in found if _elsewhere(c, sighting.alignment.pose)), default=0.0)
         calibration = self._calibration
         if (
             sighting.fit < max(_JOIN * calibration.usual_fit, rival - 0.02)
@@ -193,8 +210,8 @@ class Localizer(Tracker):
         return Estimate(State.SEARCHING, reason=ADRIFT) if self._is_adrift(estimate) else self.site.to_map(estimate)
 
 
-def _elsewhere(rival: Candidate, sighting: Sighting) -> bool:
+def _elsewhere(rival: Candidate, pose: np.ndarray) -> bool:
     """The same spot on another storey does not count: parked cars decide which of those fits best."""
     flattened = rival.pose.copy()
-    flattened[2, 3] = sighting.candidate.pose[2, 3]
-    return apart(flattened, sighting.candidate.pose, 1.5, 15.0)
+    flattened[2, 3] = pose[2, 3]
+    return apart(flattened, pose, 1.5, 15.0)
