@@ -103,6 +103,17 @@ def test_evenly_sampled_shapes(shape, noise):
     assert_diagnosed(pair, register(pair.source, pair.target, pair.guess))
 
 
+@pytest.mark.parametrize("kind", ["guard rail", "guard rail with posts"])
+def test_a_rail_that_few_rings_touch_never_locks_the_pose_at_no_motion(kind):
+    rng = np.random.default_rng(0)
+    for pair in (
+        turned(pair, rng) for seed in (5000, 5004, 5008) for pair in sequence(kind, seed, 4) for _ in range(2)
+    ):
+        fit = register(pair.source, pair.target, pair.guess)
+        allowed = max(3 * np.sqrt(np.trace(fit.covariance[:3, :3])), 0.12)
+        assert pose_difference(fit.T_target_source, pair.truth)[0] < allowed
+
+
 def test_one_scan_is_diagnosed_alone():
     (weak,) = bitloc.diagnose(simulate("tunnel", 1, length=30)[3])
     assert weak.kind == "translation" and weak.axis[0] > 0.99 and weak.strength > 0.9
@@ -115,7 +126,9 @@ def test_a_weak_rotation_is_a_screw_about_the_axis_of_the_ramp():
     )[5]
     (weak,) = bitloc.diagnose(scan)
     assert weak.kind == "rotation" and weak.axis[2] > 0.99
-    assert weak.point[1] == pytest.approx(30.5, abs=1.5) and weak.pitch == pytest.approx(3, abs=1.0)
+    assert weak.point[1] == pytest.approx(30.5, abs=1.5)
+    ahead, _, up = np.cross(weak.point, weak.axis) + weak.pitch * weak.axis  # how the screw moves the sensor
+    assert up / ahead == pytest.approx(0.1, abs=0.02)
 
 
 def test_a_passing_car_does_not_become_the_motion():

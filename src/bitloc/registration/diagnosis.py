@@ -21,7 +21,7 @@ SEEN = 8.0
 """The least ratio of information to noise at which a direction counts as seen. Pure noise gives about 1."""
 FIRM = 2.5 * SEEN
 """Below this a direction may rest on foliage and edges alone, and deserves a closer look."""
-_LEAST_TILT = 0.01**2
+LEAST_TILT = 0.01**2
 _TRIMMED = 5  # a plane fitted across two surfaces faces nowhere real, so no direction may rest on this few
 FAR_AXIS_M = 8.0  # a turn about an axis further off, as along a curved tunnel, is held by its path, not its angle
 _STRAIGHT_M = 100.0  # a curve of a larger radius is reported by its direction, which is known far better than its axis
@@ -145,9 +145,7 @@ def _noise(matches: np.ndarray, rows: np.ndarray, most_tilt: float) -> tuple[flo
     """The information that noise gives any translation, and the mean and covariance of the levers that it acts at."""
     total, x, y, z, xx, xy, xz, yy, yz, zz = 1e-12, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     for p in range(matches.shape[1]):
-        weight = (rows[0, p] ** 2 + rows[1, p] ** 2 + rows[2, p] ** 2) * (
-            min(matches[TILT, p], most_tilt) + _LEAST_TILT
-        )
+        weight = (rows[0, p] ** 2 + rows[1, p] ** 2 + rows[2, p] ** 2) * (min(matches[TILT, p], most_tilt) + LEAST_TILT)
         u, v, w = matches[LEVER, p], matches[LEVER + 1, p], matches[LEVER + 2, p]
         total, x, y, z = total + weight, x + weight * u, y + weight * v, z + weight * w
         xx, xy, xz = xx + weight * u * u, xy + weight * u * v, xz + weight * u * w

@@ -9,6 +9,8 @@ from scipy.spatial import KDTree
 
 from bitloc.geometry.poses import make_pose, transform
 from bitloc.geometry.voxels import thin
+from bitloc.registration.diagnosis import LEAST_TILT
+from bitloc.registration.equations import TILT
 from bitloc.registration.pair.cells import centroids, make_cells
 from bitloc.registration.pair.patches import (
     LEAST_ROUGH_TILT,
@@ -114,16 +116,17 @@ class PlaneProblem:
             target,
             np.zeros(len(points)) if phases is None else phases[: len(points)],
         )
-        self._memory, self._most_tilt = new_memory(len(points)), np.inf
+        self._memory, self._most_tilt, self._caution = new_memory(len(points)), np.inf, 1.0
 
-    def without_rough(self) -> "PlaneProblem":
+    def without_rough(self, caution: float) -> "PlaneProblem":
+        """With the normals taken as `caution` times as noisy."""
         flat = copy(self)
-        flat._most_tilt = LEAST_ROUGH_TILT
+        flat._most_tilt, flat._caution = LEAST_ROUGH_TILT, caution
         return flat
 
     def match(self, pose: np.ndarray, motion: np.ndarray, count: int) -> np.ndarray:
         target = self.target
-        return match_patches(
+        matches = match_patches(
             target.cells,
             target.noise,
             target.cache,
@@ -134,6 +137,9 @@ class PlaneProblem:
             motion,
             self._most_tilt,
         )
+        if self._caution != 1:
+            matches[TILT] = self._caution * (matches[TILT] + LEAST_TILT) - LEAST_TILT
+        return matches
 
 
 def _whereabouts(points: np.ndarray) -> tuple[np.ndarray, float]:

@@ -119,10 +119,6 @@ class Pair:
         self.tolerance = max(0.1, 3.5 * target.noise)
 
     @cached_property
-    def flat_planes(self) -> PlaneProblem:
-        return self.planes.without_rough()
-
-    @cached_property
     def fullest_overlap(self) -> float:
         """That of the target with itself. Where its rings lie far apart, no plane can be fitted."""
         return max(float(np.mean(self.target.own_matches(_ROUGH_POINTS)[DISTANCE] < NO_MATCH)), 0.1)
@@ -151,15 +147,16 @@ class Pair:
             return Fit(self, alignment)
         # The normals of corners and foliage lean with the scan's pattern, which bends a weak axis and blurs a thin
         # thing. So flat patches alone say which directions need outlines, and are preferred if they then see as much.
-        flat = refine(self.flat_planes, alignment.pose, prior, self.widths[2:], [len(self.planes.points)] * 2)
-        outlines = find_outlines(self.source, self.target, alignment.pose, flat.slides)
         weak = len(alignment.slides)
-        # If a dense scan shows nothing at all standing out along a direction, rough patches only seemed to see it.
-        unexposed = not weak and len(outlines) < len(flat.slides) and self.source.spacing < _DENSE_M
-        if weak or unexposed:
-            fit = self._outlined(self.flat_planes, flat, alignment.pose, prior, outlines)
-            left = len(fit.alignment.slides)
-            if fit.alignment.settled and (left <= weak if weak else left == 1 and not fit.unmatched):
+        # Two rings, one on the ground and one on a rail, make planes that travel with the sensor and just pass the
+        # test. In a dense scan, a translation that is barely seen must therefore also have something standing out.
+        barely = not weak and alignment.diagnosis.ratios[:3].min() < FIRM and self.source.spacing < _DENSE_M
+        planes = self.planes.without_rough(caution=FIRM / SEEN if barely else 1.0)
+        flat = refine(planes, alignment.pose, prior, self.widths[2:], [len(planes.points)] * 2)
+        outlines = find_outlines(self.source, self.target, alignment.pose, flat.slides)
+        if weak or (barely and len(outlines) < are_shifts(flat.slides).sum()):
+            fit = self._outlined(planes, flat, alignment.pose, prior, outlines)
+            if fit.alignment.settled and (barely or len(fit.alignment.slides) <= weak):
                 return fit
         return self._outlined(self.planes, alignment, alignment.pose, prior, outlines)
 
