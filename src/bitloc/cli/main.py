@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     register.add_argument("source", metavar="SOURCE", help="the cloud to move")
     register.add_argument("target", nargs="?", metavar="TARGET", help="the fixed one; with none, diagnose SOURCE alone")
-    register.add_argument("--guess", metavar="FILE", help="T_target_source, good to a metre; with none, search for it")
+    register.add_argument("--guess", metavar="FILE", help="T_target_source, good to 0.5 m; with none, search for it")
     register.add_argument("--guess-covariance", metavar="FILE", help="6x6: x, y, z, then rotations")
     register.add_argument(
         "--vehicle", nargs=3, type=float, metavar=("METRES", "STEERING_DEG", "WHEELBASE"),

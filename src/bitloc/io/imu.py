@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from bitloc.errors import BitlocError, BitlocWarning
-from bitloc.io.tables import read_table, read_text, to_seconds
+from bitloc.io.tables import parse_table, read_table, read_text, to_seconds
 
 _IMU_COLUMNS = [
     r".*(stamp|time).*|t|ts|sec",
@@ -20,7 +20,8 @@ _FASTEST_TURN = 15.0  # rad/s: a log that is often above this is in degrees
 
 def read_imu(path: str | os.PathLike[str]) -> np.ndarray:
     """(N, 7) stamp, gx, gy, gz, ax, ay, az in order of time. A header that names the columns overrides that order."""
-    table = read_table(path := Path(path))
+    text = read_text(path := Path(path))
+    table = parse_table(path, text)
     columns = table.named(_IMU_COLUMNS) or (list(range(7)) if table.width == 7 else None)
     if columns is None:
         raise BitlocError(f"{path} has {table.width} columns. An IMU log has the header stamp,gx,gy,gz,ax,ay,az.")
@@ -28,7 +29,7 @@ def read_imu(path: str | os.PathLike[str]) -> np.ndarray:
     turning, pull = np.linalg.norm(samples[:, 1:].reshape(-1, 2, 3), axis=2).T
     if abs(np.median(turning) - 9.81) < 0.5 and np.median(pull) < 0.5:
         raise BitlocError(f"{path} has the accelerations before the rates. Give it the header stamp,ax,ay,az,gx,gy,gz.")
-    in_degrees = re.search(r"deg|°|dps", read_text(path)[:2000].lower()) is not None
+    in_degrees = re.search(r"deg|°|dps", text[:2000].lower()) is not None
     if in_degrees or np.percentile(turning, 99) > _FASTEST_TURN:
         warnings.warn(f"The rates in {path} were taken as deg/s.", BitlocWarning, stacklevel=2)
         samples[:, 1:4] = np.radians(samples[:, 1:4])

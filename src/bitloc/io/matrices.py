@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 from bitloc.errors import BitlocError
 from bitloc.geometry.poses import make_pose
 from bitloc.io.tables import parse_table, read_table, read_text
-from bitloc.io.trajectories import read_trajectory
+from bitloc.io.trajectories import has_w_first, read_trajectory
 
 _POSE_FORMS = "a 4×4 or 3×4 matrix, x y z qx qy qz qw, one TUM line, or the JSON of `bitloc register`"
 
@@ -22,7 +22,7 @@ def read_pose(path: Path) -> np.ndarray:
     if values.shape == (1, 8):
         return read_trajectory(path).poses[0]
     if values.shape == (1, 7) and abs(np.linalg.norm(values[0, 3:]) - 1) < 0.1:
-        w_first = any(re.search(r"w\b.*x\b.*y\b.*z$", " ".join(names)) for names in read_table(path).headers)
+        w_first = has_w_first(read_table(path))
         return make_pose(Rotation.from_quat(np.roll(values[0, 3:], -w_first)).as_matrix(), values[0, :3])
     raise BitlocError(f"{path} holds {len(values)} rows of {values.shape[1]} numbers. A pose is {_POSE_FORMS}.")
 

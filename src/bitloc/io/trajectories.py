@@ -59,6 +59,11 @@ def tum_line(stamp: float, pose: np.ndarray) -> str:
     return f"{stamp:.6f} {' '.join(pose_cells(pose))}\n"
 
 
+def has_w_first(table: Table) -> bool:
+    """Whether a header puts the quaternion's w before its x, y and z."""
+    return any(re.search(r"w\b.*x\b.*y\b.*z$", " ".join(names)) for names in table.headers)
+
+
 def _columns(path: Path, table: Table) -> list[int]:
     if named := table.named(_COLUMN_NAMES):
         return named
@@ -69,6 +74,6 @@ def _columns(path: Path, table: Table) -> list[int]:
             "A TUM trajectory has 8: stamp x y z qx qy qz qw."
         )
     columns = list(range(table.width - 8, table.width))
-    if any(re.search(r"w\b.*x\b.*y\b.*z$", " ".join(names)) for names in table.headers):
+    if has_w_first(table):
         columns[4:] = [*columns[5:], columns[4]]
     return columns

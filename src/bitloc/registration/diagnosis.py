@@ -21,6 +21,8 @@ SEEN = 8.0
 """The least ratio of information to noise at which a direction counts as seen. Pure noise gives about 1."""
 FIRM = 2.5 * SEEN
 """Below this a direction may rest on foliage and edges alone, and deserves a closer look."""
+SLENDER = 0.04
+"""A translation with a smaller share of the information rests on a few things, which may repeat."""
 LEAST_TILT = 0.01**2
 _TRIMMED = 5  # a plane fitted across two surfaces faces nowhere real, so no direction may rest on this few
 FAR_AXIS_M = 8.0  # a turn about an axis further off, as along a curved tunnel, is held by its path, not its angle

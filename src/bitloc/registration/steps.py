@@ -86,6 +86,15 @@ def skew(vector: np.ndarray) -> np.ndarray:
     return np.array([[0.0, -z, y], [z, 0.0, -x], [-y, x, 0.0]])
 
 
+def shifted_covariance(covariance: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    """The covariance of the same pose, about a point `offset` further on."""
+    if not offset.any():
+        return covariance
+    lever = np.eye(6)
+    lever[:3, 3:] = -skew(offset)
+    return lever @ covariance @ lever.T
+
+
 @kernel
 def apart(a: np.ndarray, b: np.ndarray, metres: float, degrees: float) -> bool:
     distance = chord = 0.0

@@ -41,6 +41,7 @@ class Localizer(Tracker):
         self.site, self._finder, self._calibration = site, site.finder, site.finder.calibration
         self._hypotheses = Hypotheses(self._calibration, site.sensor.scale, site.sensor.all_round)
         self._watchdog, self._usual_fit, self._coasted = Watchdog(self._finder.proposer.places), 0.0, 0
+        self._most_conflict = self._calibration.usual_conflict + _EXTRA_CONFLICT
         self._learned: Motion | None = None
         self._reckoner: Reckoner | None = None
         self.reset(initial_pose)
@@ -78,7 +79,7 @@ class Localizer(Tracker):
         sighting = sight(matcher, frame, track, max(usual, least), calibration)
         believed = sighting.fit >= least
         if self._coasted:
-            believed = believed and allows(4 * track.covariance, track.expected(frame)[0], sighting.candidate.pose)
+            believed = believed and allows(4 * track.covariance, track.expected(frame)[0], sighting.alignment.pose)
             doubted = believed or self._coasted % _SEARCH_EVERY == 0
         else:
             doubted = not believed or sighting.fit < usual or opinion is Opinion.OBJECTS
@@ -94,7 +95,7 @@ class Localizer(Tracker):
             )
             if believed and beaten and not sighting.weak():
                 return None
-            believed = believed and matcher.conflict(sighting.candidate) < calibration.usual_conflict + _EXTRA_CONFLICT
+            believed = believed and matcher.conflict(sighting.candidate) < self._most_conflict
         return self._accept(track, frame, sighting) if believed else self._coast(track, query, frame)
 
     def _nearby(self, query: Query, frame: Frame, track: Track, found: list[Candidate]) -> Sighting | None:
@@ -132,7 +133,7 @@ class Localizer(Tracker):
             return track.estimate(State.COASTING, alignment.diagnosis.weak(alignment.pose[:3, 3]))
         # A blocked scan sees less than the map. One that sees through it was taken somewhere else.
         conflict = query.matcher.conflict(query.matcher.score(*track.expected(frame)))
-        return None if conflict > self._calibration.usual_conflict + _EXTRA_CONFLICT else track.estimate(State.COASTING)
+        return None if conflict > self._most_conflict else track.estimate(State.COASTING)
 
     def _search(self, query: Query, frame: Frame) -> Estimate:
         estimate, found = query.locate()
@@ -170,8 +171,8 @@ class Localizer(Tracker):
         calibration = self._calibration
         if (
             sighting.fit < max(_JOIN * calibration.usual_fit, rival - 0.02)
-            or not allows(track.covariance, track.expected(frame)[0], sighting.candidate.pose)
-            or query.matcher.conflict(sighting.candidate) > calibration.usual_conflict + _EXTRA_CONFLICT
+            or not allows(track.covariance, track.expected(frame)[0], sighting.alignment.pose)
+            or query.matcher.conflict(sighting.candidate) > self._most_conflict
         ):
             return None
         return self._accept(track, frame, sighting)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bitloc.registration.diagnosis import SEEN, WeakDirection
+from bitloc.registration.diagnosis import SEEN, SLENDER, WeakDirection
 from bitloc.registration.equations import RESIDUAL
 from bitloc.registration.refine import Alignment
 from bitloc.registration.steps import apart, moved, step_between
@@ -17,7 +17,6 @@ from bitloc.tracking.track import Frame, Track
 
 _SAME_M, _SAME_DEG = 0.5, 4.0
 _CAPTURE_M = 0.3  # of deviation: with more, the nearest minimum need not be the right one
-_SLENDER = 0.04
 _MAX_STARTS = 25
 _ALL_ON_MAP, _NO_LOOK_ALIKE = 0.97, 1.15
 
@@ -59,7 +58,7 @@ def sight(matcher: Matcher, frame: Frame, track: Track, good_enough: float, cali
     first = settle(matcher, start, expected, motion)
     shifts = first.alignment.diagnosis.ratios[:3]
     axis = first.alignment.diagnosis.twists[shifts.argmin(), :3]
-    loose = shifts.min() < max(SEEN, _SLENDER * shifts.sum()) and axis @ covariance[:3, :3] @ axis > _CAPTURE_M**2
+    loose = shifts.min() < max(SEEN, SLENDER * shifts.sum()) and axis @ covariance[:3, :3] @ axis > _CAPTURE_M**2
     if loose and shifts.min() >= SEEN:  # a row of look-alikes would have shown when the site was built
         loose = first.fit < _NO_LOOK_ALIKE * calibration.impostor_fits[calibration.nearest(expected, True)].mean()
     if first.fit >= good_enough and (not loose or (shifts.min() < SEEN and first.fit > _ALL_ON_MAP)):
@@ -78,8 +77,8 @@ def sight(matcher: Matcher, frame: Frame, track: Track, good_enough: float, cali
             np.array([moved(centre, np.append(s * axis, [0, 0, 0])) for s in np.linspace(-reach, reach, count)])
         )
     found = matcher.register(matcher.approach(np.vstack(starts), 6), 5, first.alignment.motion)
-    if by_fit([first.candidate, *found])[0].fit < good_enough:
-        found += matcher.persist(by_fit([first.candidate, *found])[0].pose)
+    if (leader := by_fit([first.candidate, *found])[0]).fit < good_enough:
+        found += matcher.persist(leader.pose)
     best, *others = by_fit([first.candidate, *found])
     rivals = [other for other in others if apart(other.pose, best.pose, _SAME_M, _SAME_DEG)]
     rivals = [

@@ -13,7 +13,7 @@ from bitloc.geometry.sweep import Phases
 from bitloc.registration.diagnosis import SEEN, WeakDirection
 from bitloc.registration.equations import straightened
 from bitloc.registration.refine import Alignment
-from bitloc.registration.steps import moved, rotated, skew, step_between
+from bitloc.registration.steps import moved, rotated, shifted_covariance, step_between
 from bitloc.site.estimate import Estimate, State
 from bitloc.tracking.motion import POSE, Motion
 from bitloc.tracking.sensing import Interval
@@ -31,6 +31,10 @@ class Frame(NamedTuple):
     points: np.ndarray
     phases: Phases
     R_frame_sensor: np.ndarray
+
+    @property
+    def T_frame_sensor(self) -> np.ndarray:
+        return make_pose(self.R_frame_sensor, np.zeros(3))
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,19 +73,20 @@ class Track:
         before = self.motion.pose[:3, 3]
         self.motion.predict(interval)
         if self.drift.any():
-            lever = np.eye(6)
-            lever[:3, 3:] = -skew(self.motion.pose[:3, 3] - before)
-            self.drift = lever @ self.drift @ lever.T
+            self.drift = shifted_covariance(self.drift, self.motion.pose[:3, 3] - before)
 
     def expected(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
         """The frame's pose at mid-sweep, and its motion during the sweep."""
-        pose = self.motion.pose @ make_pose(frame.R_frame_sensor.T, np.zeros(3))
         if frame.phases.stamp is None:
-            return pose, np.zeros(0)
+            return self._at_mid_sweep(frame, np.zeros(0)), np.zeros(0)
         # The last sweep's own motion needs no clock, and the stamps may only be counting scans.
         twist = self.motion.twist if self.motion.sensed else self._sweep_twist
         motion = rotated(self.motion.pose, twist * frame.phases.seconds)
-        return moved(pose, -frame.phases.stamp * motion), motion
+        return self._at_mid_sweep(frame, motion), motion
+
+    def _at_mid_sweep(self, frame: Frame, motion: np.ndarray) -> np.ndarray:
+        pose = self.motion.pose @ frame.T_frame_sensor.T
+        return moved(pose, -frame.phases.stamp * motion) if frame.phases.stamp else pose
 
     def absorb(
         self,
@@ -117,16 +122,13 @@ class Track:
 
     def remember(self, frame: Frame, motion: np.ndarray, spacing: float) -> bool:
         """Keep the frame as a keyframe, if the sensor has moved or turned enough since the last one."""
-        pose = self.motion.pose @ make_pose(frame.R_frame_sensor.T, np.zeros(3))
         spacing *= min(len(frame.points) / _DENSE, 1.0)
         if self.keyframes:
             last = self.keyframes[-1]
-            step = step_between(last.pose @ make_pose(last.frame.R_frame_sensor, np.zeros(3)), self.motion.pose)
+            step = step_between(last.pose @ last.frame.T_frame_sensor, self.motion.pose)
             if step[:3] @ step[:3] < spacing**2 and step[3:] @ step[3:] < 0.3**2:
                 return False
-        self.keyframes.append(
-            Keyframe(frame, moved(pose, -frame.phases.stamp * motion) if frame.phases.stamp else pose, motion)
-        )
+        self.keyframes.append(Keyframe(frame, self._at_mid_sweep(frame, motion), motion))
         while len(self.keyframes) > min(_KEYFRAMES, _KEYFRAME_POINTS / max(len(frame.points), 1)):
             self.keyframes.popleft()
         return True
@@ -139,4 +141,4 @@ class Track:
 def at_stamp(frame: Frame, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
     """The sensor's pose at the stamp, from the frame's at mid-sweep."""
     pose = moved(pose, frame.phases.stamp * motion) if frame.phases.stamp else pose
-    return pose @ make_pose(frame.R_frame_sensor, np.zeros(3))
+    return pose @ frame.T_frame_sensor

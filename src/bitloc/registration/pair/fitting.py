@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from bitloc.geometry.poses import invert, transform
-from bitloc.registration.diagnosis import FIRM, SEEN, are_shifts
+from bitloc.registration.diagnosis import FIRM, SEEN, SLENDER, are_shifts
 from bitloc.registration.equations import DISTANCE, NO_MATCH, RESIDUAL
 from bitloc.registration.pair import repeats
 from bitloc.registration.pair.cloud import Cloud, PlaneProblem
@@ -20,7 +20,6 @@ from bitloc.registration.steps import moved, screw_step
 _ROUGH_POINTS, _FINE_POINTS = 400, 1800
 _WITNESSES = 600
 _DENSE_M = 0.2
-_SLENDER = 0.04  # a direction with less of the information rests on a few things, which may repeat
 
 # A fit this good is believed without the cost of tracing rays.
 _PLAIN_AGREEMENT, _PLAIN_OVERLAP = 0.8, 0.65
@@ -187,7 +186,7 @@ class Pair:
 
     def _slender_outline(self, alignment: Alignment) -> list[Outline]:
         ratios = alignment.diagnosis.ratios[:3]
-        if not SEEN <= ratios.min() < _SLENDER * ratios.sum():
+        if not SEEN <= ratios.min() < SLENDER * ratios.sum():
             return []
         # The step that the other directions give way to, so that it follows a curved tunnel.
         twist = np.linalg.solve(alignment.information, alignment.diagnosis.twists[ratios.argmin()])

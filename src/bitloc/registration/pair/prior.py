@@ -9,7 +9,7 @@ from bitloc.geometry.poses import checked_matrix, invert
 from bitloc.registration.pair.bounds import Bounds
 from bitloc.registration.pair.cloud import Cloud
 from bitloc.registration.pair.patches import MATCH_M
-from bitloc.registration.steps import moved, screw_step, skew, step_between
+from bitloc.registration.steps import moved, screw_step, shifted_covariance, step_between
 
 _NO_IDEA = np.diag([10.0**2] * 3 + [1.0] * 3)
 _ROUGH_IDEA = np.diag([2.0**2] * 3 + [0.35**2] * 3)
@@ -92,15 +92,6 @@ class Prior:
 
     def _excess(self, pose: np.ndarray) -> np.ndarray:
         return self.bounds.excess(self._motion(pose)) if self.bounds else np.zeros(6)
-
-
-def shifted_covariance(covariance: np.ndarray, offset: np.ndarray) -> np.ndarray:
-    """The covariance of the same pose, about a point `offset` further on."""
-    if not offset.any():
-        return covariance
-    lever = np.eye(6)
-    lever[:3, 3:] = -skew(offset)
-    return lever @ covariance @ lever.T
 
 
 def checked_covariance(covariance: np.ndarray) -> np.ndarray:

@@ -15,13 +15,13 @@ from bitloc.registration.pair.bounds import Bounds
 from bitloc.registration.pair.cloud import Cloud
 from bitloc.registration.pair.dictionary import StructureDictionary, describe
 from bitloc.registration.pair.fitting import Fit, Pair
-from bitloc.registration.pair.prior import Prior, checked_covariance, shifted_covariance
+from bitloc.registration.pair.prior import Prior, checked_covariance
 from bitloc.registration.pair.result import Registration, SolverReport
 from bitloc.registration.pair.search import search
 from bitloc.registration.pair.structure import find_planes, layout
 from bitloc.registration.refine import MIN_MATCHES
 from bitloc.registration.solver import STOPS
-from bitloc.registration.steps import step_between
+from bitloc.registration.steps import shifted_covariance, step_between
 
 _ALL_WEAK = tuple(WeakDirection(kind, axis, 1.0) for kind in ("translation", "rotation") for axis in np.eye(3))
 
@@ -31,7 +31,7 @@ def register(
     guess_covariance: np.ndarray | None = None, bounds: Bounds | None = None,
     dictionary: StructureDictionary | str | os.PathLike[str] | None = None, threads: int = 1,
 ) -> Registration:  # fmt: skip
-    """Find T_target_source: refine a guess that is good to about a metre or, with none, search for one.
+    """Find T_target_source: refine a guess that is good to about half a metre or, with none, search for one.
 
     Directions that the clouds do not fix stay at the guess (or at no motion), within `bounds`, and keep the guess's
     covariance. With a `dictionary` file, scenes are labelled and remembered there; otherwise nothing is kept.
