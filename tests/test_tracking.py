@@ -370,3 +370,11 @@ def test_the_commands_take_every_aid_and_an_interrupted_run_keeps_its_poses(town
         == len(bitloc.read_trajectory(tmp_path / "cut/poses.tum"))
         == 5
     )
+
+
+@pytest.mark.parametrize(("kind", "seed"), [("orchard", 3), ("courtyard", 2), ("car_park", 1)])
+def test_odometry_does_not_take_another_places_ground_for_its_own(kind, seed):
+    tracker, street = Odometry(), simulate("town", 20 + seed, length=60, spacing=1.5)
+    for index in range(25):
+        tracker.update(street[index])
+    assert tracker.update(replace(simulate(kind, seed, spacing=0.15)[0], stamp=None)).state == "coasting"

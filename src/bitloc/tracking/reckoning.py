@@ -21,6 +21,7 @@ _POINTS, _ROUGH_POINTS = 3000, 500
 _DRIFT = np.diag([0.03**2] * 3 + [np.radians(0.03) ** 2] * 3)
 _LEAST, _GOOD = 0.28, 0.42  # of the agreement. Chance gives 0.25, a field with trees 0.4 and a street 0.7
 _FULL_OVERLAP = 0.45
+_SUDDEN_FALL = 0.7  # of the usual overlap
 _SEARCHED = np.repeat([[0.5, 0.1], [15.0, 1.0]], 3, axis=1) ** 2  # the least and greatest variances
 _CAPTURE_M = 1.0
 _BY_LANDMARKS = np.diag([0.3**2] * 3 + [0.02**2] * 3)
@@ -31,6 +32,7 @@ class Reckoner:
         self.track, self._usual = track, usual_agreement
         self._built_from: Keyframe | None = None
         self._last: np.ndarray | None = None
+        self._usual_overlap = 0.0
 
     def follow(self, frame: Frame) -> Alignment | None:
         """Register a frame, and correct the track by it. None if it does not lie on the keyframes."""
@@ -64,11 +66,7 @@ class Reckoner:
             if (found := register(frame.points, self._map.raw, prior, guess_covariance=spread)).converged:
                 attempt = max(attempt, self._refined(problem, found.T_target_source, prior, motion), key=_merit)
         alignment, quality = attempt
-        believed, self._usual = (
-            quality >= max(_LEAST, 0.55 * self._usual),
-            0.7 * (self._usual or quality) + 0.3 * quality,
-        )
-        if not believed:
+        if not self._believes(alignment, quality):
             return None
         alignment = replace(alignment, pose=self._T_world_map @ alignment.pose)
         self._last = alignment.pose
@@ -88,7 +86,26 @@ class Reckoner:
         self.track.keyframes.clear()
         self._move_to_drift(np.eye(6))
         self.track.motion.covariance[TWIST, TWIST] += np.outer(self.track.motion.twist, self.track.motion.twist)
-        self._usual = 0.0
+        self._usual = self._usual_overlap = 0.0
+
+    def _believes(self, alignment: Alignment, quality: float) -> bool:
+        """Another place's ground agrees with this one's, and can be all that a weak pose rests on. So a scan that
+        suddenly overlaps far less must fix every direction, and agree about as well as usual."""
+        overlap = self._overlap(alignment)
+        convincing = quality >= 0.8 * self._usual and not len(alignment.diagnosis.weak_twists)
+        believed = quality >= max(_LEAST, 0.55 * self._usual) and (
+            convincing or overlap >= _SUDDEN_FALL * self._usual_overlap
+        )
+        self._usual = 0.7 * (self._usual or quality) + 0.3 * quality
+        self._usual_overlap = 0.7 * (self._usual_overlap or overlap) + 0.3 * overlap
+        return believed
+
+    @property
+    def _tolerance(self) -> float:
+        return min(max(0.1, 3.5 * self._map.noise), 0.14)
+
+    def _overlap(self, alignment: Alignment) -> float:
+        return float(np.mean(abs(alignment.matches[RESIDUAL]) < self._tolerance))
 
     def _is_loose(self) -> bool:
         return 4 * np.trace(self.track.motion.covariance[:3, :3]) > _CAPTURE_M**2
@@ -97,12 +114,10 @@ class Reckoner:
         self, problem: PlaneProblem, start: np.ndarray, prior: np.ndarray, motion: np.ndarray
     ) -> tuple[Alignment, float]:
         """With its agreement, which counts only if enough of the scan overlaps."""
-        tolerance = min(max(0.1, 3.5 * self._map.noise), 0.14)
-        widths = [max(width, tolerance) for width in (1.0, 0.4, 0.1)]
+        widths = [max(width, self._tolerance) for width in (1.0, 0.4, 0.1)]
         alignment = refine(problem, start, prior, widths, [_ROUGH_POINTS, _ROUGH_POINTS, _POINTS], motion)
-        overlap = np.mean(abs(alignment.matches[RESIDUAL]) < tolerance)
-        agreeing = agreement(alignment.matches, alignment.diagnosis, tolerance)
-        return alignment, float(min(agreeing, overlap / _FULL_OVERLAP))
+        agreeing = agreement(alignment.matches, alignment.diagnosis, self._tolerance)
+        return alignment, min(agreeing, self._overlap(alignment) / _FULL_OVERLAP)
 
     def _settle_drift(self, now_held: float) -> None:
         """Keyframes laid down while a direction was weak share the track's error along it, and cannot mend that."""
