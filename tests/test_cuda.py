@@ -19,6 +19,7 @@ from bitloc.geometry.poses import pose_difference
 from bitloc.learning.samples import Sampler, ViewBank
 from bitloc.mapping.survey import Survey
 from bitloc.mapping.views import Renderer
+from bitloc.registration.surfels import with_opacities
 from bitloc.simulation import NarrowSensor, simulate
 from bitloc.site.places import Places
 from bitloc.site.proposer import Proposer
@@ -211,7 +212,7 @@ def test_views_are_rendered_as_on_the_cpu(site):
     directions = rng.normal(0, (1, 1, 0.2), (5001, 3))  # one more than a view has, so all views cast the same rays
     survey = Survey(site.sensor, np.eye(3)[2], directions / np.linalg.norm(directions, axis=1, keepdims=True))
     grid = site.finder.surfaces.fine.grid
-    opaque = grid._replace(surfels=np.column_stack([grid.surfels[:, :7], np.full(len(grid.surfels), 15, np.int8)]))
+    opaque = grid._replace(surfels=with_opacities(grid.surfels, 1.0))
     renderer = Renderer(opaque, places, survey, site.finder.calibration.poses)
     poses = renderer.poses(rng.integers(len(places.positions), size=260), rng)
     for pose, points in list(zip(poses, render_scans(renderer, poses, rng), strict=True))[::37]:

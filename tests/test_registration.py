@@ -6,11 +6,11 @@ from scipy.spatial.transform import Rotation
 
 from bitloc.geometry.poses import invert, make_pose, pose_difference, transform, yaw_rotation
 from bitloc.registration import correlation, equations, icp
-from bitloc.registration.bricks import unpack_cells
+from bitloc.registration.bricks import brick_order
 from bitloc.registration.fitting import VoxelMeans, fit_surfels
 from bitloc.registration.rays import count_rays, render
 from bitloc.registration.surface_map import Layer
-from bitloc.registration.surfels import FLAT, NORMAL_UNIT, OPACITY, THICKNESS
+from bitloc.registration.surfels import traits, with_opacities
 
 seeds = st.integers(0, 2**32 - 1)
 LOW, HIGH = np.array([10.1, 20.1, 5.1]), np.array([32.3, 33.3, 9.3])
@@ -55,16 +55,16 @@ def test_voxel_means_equal_grouped_means(seed):
 def test_points_on_voxel_faces_give_each_voxel_one_surfel():
     points = np.repeat(np.random.default_rng(0).integers(10, 40, (4000, 3)) * 0.835, 7, axis=0)
     layer = layer_of(np.vstack([points, points - 0.1]), 0.835)
-    assert len(unpack_cells(layer.corners, layer.masks)) == len(layer.surfels)
+    assert len(layer.cells()) == len(layer.surfels)
 
 
 def test_surfels_have_the_normal_of_a_plane_and_are_thick_in_foliage():
     rng = np.random.default_rng(0)
     axes = Rotation.from_rotvec([0.5, 0.9, 0]).as_matrix()
     plane = layer_of(rng.normal(0, (1, 1, 0.005), (50_000, 3)) @ axes.T + 20, 0.25).surfels
-    assert np.median(abs(plane[:, 3:6] * NORMAL_UNIT @ axes[:, 2])) == pytest.approx(1, abs=0.02)
-    assert (plane[:, THICKNESS] <= FLAT).mean() > 0.9
-    assert (layer_of(rng.uniform(20, 23, (20_000, 3)), 0.25).surfels[:, THICKNESS] > FLAT).all()
+    assert np.median(abs(traits(plane)[0] @ axes[:, 2])) == pytest.approx(1, abs=0.02)
+    assert traits(plane)[1].mean() > 0.9
+    assert not traits(layer_of(rng.uniform(20, 23, (20_000, 3)), 0.25).surfels)[1].any()
 
 
 @given(seeds)
@@ -72,7 +72,7 @@ def test_matching_finds_the_nearest_surfel_of_the_eight_voxels_around(seed):
     rng = np.random.default_rng(seed)
     layer, points = layer_of(rng.uniform(0, 18, (6000, 3)), 0.5), rng.uniform(-2, 40, (300, 3)) / 2
     matches = icp.match(layer.grid, points, np.zeros(300), np.eye(4), np.zeros(6))
-    offsets = unpack_cells(layer.corners, layer.masks) - np.floor(points[:, None] / 0.5 - 0.5)
+    offsets = layer.cells() - np.floor(points[:, None] / 0.5 - 0.5)
     distances = np.linalg.norm(points[:, None] - layer.points(), axis=2)
     expected = np.where(((offsets == 0) | (offsets == 1)).all(axis=2), distances, equations.NO_MATCH).min(axis=1)
     assert np.allclose(matches[7], expected, atol=1e-5) and (expected < 1).sum() > 50
@@ -130,10 +130,8 @@ def test_rendering_gives_the_range_to_the_walls(room):
 
 
 def test_a_see_through_wall_stops_its_share_of_rays(room):
-    surfels = room.surfels.copy()
-    surfels[:, OPACITY] = 5
     ranges = render(
-        Layer(room.corners, room.masks, surfels, 0.25).grid,
+        Layer(room.tiles, with_opacities(room.surfels, 1 / 3), 0.25).grid,
         CENTRE,
         np.tile([1.0, 0, 0], (300, 1)),
         (np.arange(300) + 0.5) / 300,
@@ -156,7 +154,7 @@ def test_rays_count_against_a_ghost_and_not_against_walls():
 def test_correlation_equals_plain_look_ups_in_a_dense_field():
     rng = np.random.default_rng(0)
     layer, step = layer_of(rng.uniform((8, 8, 0), (70, 70, 5), (3000, 3)), 1.0), 1.0
-    field = correlation.make_field(layer.points(), layer.surfels, step)
+    field = correlation.make_field(layer.parts, layer.extent, step)
     tiles = field.tiles.reshape(-1, 40, 40)[field.directory][..., :32, :32]
     dense = tiles.transpose(0, 1, 3, 2, 4).reshape(len(tiles), 32 * tiles.shape[1], -1)
     points, pose = (
@@ -181,7 +179,28 @@ def test_the_search_finds_any_heading_and_a_shift_within_its_window(seed):
     layer = layer_of(posts, 0.8)
     truth = make_pose(yaw_rotation(rng.uniform(0, 7)), np.array([40.0, 40, 6]))
     guess = make_pose(np.eye(3), truth[:3, 3] + rng.uniform((-2.5, -2.5, 0), (2.5, 2.5, 0)))
-    field = correlation.make_field(layer.points(), layer.surfels, 0.8)
+    field = correlation.make_field(layer.parts, layer.extent, 0.8)
     poses, quality = correlation.search(field, transform(invert(truth), rng.choice(posts, 128)), guess[None], 45, 2)
     distance, angle = pose_difference(poses[0], truth)
     assert distance < 0.8 and angle < 3 and quality[0] > quality[1]
+
+
+@given(seeds)
+def test_tiles_give_back_their_voxels_whole_or_in_parts(seed):
+    rng = np.random.default_rng(seed)
+    cells = np.unique(rng.integers(0, 3000, (100, 1, 3)) + rng.integers(0, 9, (30, 3)), axis=1).reshape(-1, 3)
+    cells = np.unique(cells, axis=0).astype(np.int32)
+    layer = Layer.from_unordered(cells, rng.integers(1 << 32, size=len(cells), dtype=np.uint32), 0.5)
+    assert np.array_equal(layer.cells(), cells[brick_order(cells)]) and layer.tiles.adds_up(len(cells))
+    assert np.array_equal(np.vstack([points for points, _ in layer.parts()]), layer.points())
+    assert not layer.tiles.adds_up(len(cells) - 1)
+
+
+@given(seeds)
+def test_a_surfel_keeps_its_centroid_to_a_thirtieth_of_a_voxel_and_its_normal_to_three_degrees(seed):
+    rng = np.random.default_rng(seed)
+    axes = Rotation.random(random_state=rng.integers(1 << 31)).as_matrix()
+    points = rng.uniform(-1, 1, (4000, 3)) * (2, 2, 0) @ axes.T + 9
+    layer = layer_of(points, 0.5)
+    assert abs((layer.points() - 9) @ axes[:, 2]).max() < 0.5 * np.sqrt(3) / 30
+    assert abs(traits(layer.surfels)[0] @ axes[:, 2]).min() > np.cos(np.radians(3))

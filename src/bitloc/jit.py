@@ -1,10 +1,10 @@
 """How kernels are compiled, and how several of them share the cores."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from itertools import islice
 from typing import Any, TypeVar
 
 import numba
@@ -13,6 +13,9 @@ from numba.extending import intrinsic
 F = TypeVar("F", bound=Callable[..., Any])
 A = TypeVar("A")
 B = TypeVar("B")
+
+FEW_THREADS = 4
+"""For work that holds the GIL about half of the time: more would only queue for it."""
 
 # Everything in fast-math except the promise of no NaN and no infinity, which real scans break.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"nsz", "arcp", "contract", "reassoc"}}
@@ -54,9 +57,18 @@ def _spare_threads(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count())
 
 
-def thread_map(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-    """`map` on all cores, in order. It reads only a little ahead, so memory stays flat and Ctrl-C is prompt."""
-    remaining = iter(items)
-    with ThreadPoolExecutor(core_count()) as pool:
-        while batch := list(islice(remaining, 16 * core_count())):
-            yield from pool.map(function, batch)
+def thread_map(function: Callable[[A], B], items: Iterable[A], threads: int | None = None) -> Iterator[B]:
+    """`map` on all cores, or at most `threads`, in order. They keep working while the caller deals with each result,
+    but only a little ahead, so memory stays flat and Ctrl-C is prompt."""
+    threads = min(threads or core_count(), core_count())
+    pending: deque[Future[B]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 8 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

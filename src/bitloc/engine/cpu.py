@@ -11,6 +11,7 @@ from bitloc.engine.graph import INPUT, BinaryConv, Graph, Operation
 from bitloc.engine.tiles import convolution_kernel, threshold
 from bitloc.errors import BitlocError
 
+SPAN = 64  # outputs; a whole number of blocks in every form
 _WORDS_WORTH_A_THREAD = 4_000_000  # waking one takes about as long as counting this many
 
 
@@ -29,19 +30,27 @@ class CpuEngine:
         self._shapes = graph.shapes()
         self._steps = [(op.source, op.target, self._prepare(op)) for op in graph.operations]
 
-    def run(self, images: np.ndarray) -> np.ndarray:
-        """The graph's result for (batch, columns, channels / 32) uint32 images."""
-        target = self.graph.operations[-1].target
-        return self._trim(target, self._run(images)[target])
+    def run(self, images: np.ndarray, spans: np.ndarray | None = None) -> np.ndarray:
+        """The graph's result for (batch, columns, channels / 32) uint32 images.
+
+        With the rising numbers of `spans`, a final convolution works out only those runs of SPAN outputs.
+        """
+        source, target, last = self._steps[-1]
+        tensor = self._run(images, self._steps[:-1])[source]
+        if spans is None:
+            return self._trim(target, last(tensor))
+        _, columns, channels = self._shapes[target]
+        spans = spans[spans * SPAN < channels]
+        return last(tensor, spans)[:, :columns, : np.minimum(channels - spans * SPAN, SPAN).sum()]
 
     def trace(self, images: np.ndarray) -> dict[str, np.ndarray]:
         """Every tensor of the graph, by name."""
-        return {name: self._trim(name, tensor) for name, tensor in self._run(images).items()}
+        return {name: self._trim(name, tensor) for name, tensor in self._run(images, self._steps).items()}
 
-    def _run(self, images: np.ndarray) -> dict[str, np.ndarray]:
+    def _run(self, images: np.ndarray, steps: list) -> dict[str, np.ndarray]:
         self.graph.check_images(images)
         tensors = {INPUT: np.ascontiguousarray(images)}
-        for source, target, step in self._steps:
+        for source, target, step in steps:
             tensors[target] = step(tensors[source])
         return tensors
 
@@ -49,7 +58,7 @@ class CpuEngine:
         _, columns, channels = self._shapes[name]
         return tensor[:, :columns, :channels]
 
-    def _prepare(self, operation: Operation) -> Callable[[np.ndarray], np.ndarray]:
+    def _prepare(self, operation: Operation) -> Callable[..., np.ndarray]:
         _, columns, channels = self._shapes[operation.target]
         if isinstance(operation, BinaryConv):
             return self._prepare_convolution(operation, columns, channels)
@@ -64,16 +73,18 @@ class CpuEngine:
 
     def _prepare_convolution(
         self, operation: BinaryConv, columns: int, channels: int
-    ) -> Callable[[np.ndarray], np.ndarray]:
+    ) -> Callable[..., np.ndarray]:
         form, convolve, pool, threads = self.form, convolution_kernel(self.form), self._pool, self.threads
-        blocks, size, stride = -(-channels // form.block), operation.kernel, operation.stride
-        shape = (columns + -columns % form.rows, blocks * form.block)
-        padded = np.pad(operation.weights, ((0, shape[1] - channels), (0, 0)))
-        weights = _aligned(form.arrange(padded.reshape(blocks, form.block, -1)).ravel())
+        size, stride, words = operation.kernel, operation.stride, operation.weights.shape[1]
+        padded = np.pad(operation.weights, ((0, -channels % SPAN), (0, 0)))
+        arranged = form.arrange(padded.reshape(-1, form.block, words)).reshape(len(padded) // SPAN, -1)
+        every = _aligned(arranged, np.arange(len(arranged)))
+        by_span = every.reshape(arranged.shape)
 
-        def run(bits: np.ndarray) -> np.ndarray:
-            sums = np.empty((len(bits), *shape), np.int32)
-            shares = min(threads, len(bits) * shape[0] * padded.size // _WORDS_WORTH_A_THREAD)
+        def run(bits: np.ndarray, spans: np.ndarray | None = None) -> np.ndarray:
+            weights, outputs = (every, SPAN * len(by_span)) if spans is None else (_aligned(by_span, spans), SPAN * len(spans))
+            sums, blocks = np.empty((len(bits), columns + -columns % form.rows, outputs), np.int32), outputs // form.block
+            shares = min(threads, sums.size * words // _WORDS_WORTH_A_THREAD)
             if pool is None or shares < 2:
                 convolve(bits, weights, size, stride, sums, 0, blocks)
                 return sums
@@ -94,9 +105,10 @@ def _split(count: int, shares: int) -> list[tuple[int, int]]:
     return list(pairwise(count * share // shares for share in range(shares + 1)))
 
 
-def _aligned(values: np.ndarray) -> np.ndarray:
-    """A copy of bytes that starts on a cache line, so that no vector load spans two."""
-    room = np.empty(len(values) + 64, np.uint8)
-    copy = room[-room.ctypes.data % 64 :][: len(values)]
-    copy[:] = values
+def _aligned(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A flat copy of some rows of bytes that starts on a cache line, so that no vector load spans two."""
+    size = len(rows) * table.shape[1]
+    room = np.empty(size + 64, np.uint8)
+    copy = room[-room.ctypes.data % 64 :][:size]
+    table.take(rows, 0, copy.reshape(len(rows), table.shape[1]), "clip")
     return copy

@@ -47,6 +47,20 @@ def find_slot(table: np.ndarray, key: int) -> int:
     return slot
 
 
+@kernel
+def cell_numbers(points: np.ndarray, voxel: float) -> np.ndarray:
+    """Each point's voxel, numbered from 0 as they are met."""
+    table = np.zeros(table_size(len(points)), np.int64)
+    known, numbers, count = np.empty(len(table), np.int32), np.empty(len(points), np.int64), 0
+    for p in range(len(points)):
+        key = voxel_key(points[p, 0], points[p, 1], points[p, 2], 1 / voxel)
+        slot = find_slot(table, key)
+        if table[slot] == 0:
+            table[slot], known[slot], count = key, count, count + 1
+        numbers[p] = known[slot]
+    return numbers
+
+
 @inline
 def _scattering_stride(count: int) -> int:
     """Stepping by this, modulo `count`, visits every index once and spreads any run of steps evenly."""

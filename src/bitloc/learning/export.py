@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from bitloc.engine import graph
-from bitloc.engine.graph import INPUT, Graph, pack_bits
+from bitloc.engine.graph import INPUT, Graph, pack_bits, unpack_bits
 from bitloc.geometry.polar import BANDS, RINGS
 from bitloc.learning.layers import BinaryConv, NormSign
 from bitloc.learning.network import HEADINGS, PlaceNetwork
@@ -25,15 +25,26 @@ def export(network: PlaceNetwork) -> Graph:
             operations.append(graph.Threshold(source, target, *_fold(layer, length)))
         source = target
 
-    templates = pack_bits((network.templates >= 0).numpy())
-    if columns == HEADINGS:
-        operations.append(graph.BinaryConv(source, "places", columns, 1, templates.reshape(len(templates), -1)))
-    else:
-        # A bit cannot say "not in view". So each heading of each place gets the part of the template that is.
-        in_view = (np.arange(columns) - np.arange(HEADINGS)[:, None]) % HEADINGS
-        weights = templates[:, in_view].reshape(len(templates) * HEADINGS, -1)
-        operations.append(graph.BinaryConv(source, "places", columns, columns, weights))
+    operations.append(template_operation((network.templates >= 0).numpy(), source, columns))
     return Graph(network.columns, BANDS * RINGS, tuple(operations))
+
+
+def template_operation(templates: np.ndarray, source: str, columns: int) -> graph.BinaryConv:
+    """For (places, HEADINGS, channels) booleans, and features that have so many columns."""
+    packed = pack_bits(templates)
+    if columns == HEADINGS:
+        return graph.BinaryConv(source, "places", columns, 1, packed.reshape(len(packed), -1))
+    # A bit cannot say "not in view". So each heading of each place gets the part of the template that is.
+    in_view = (np.arange(columns) - np.arange(HEADINGS)[:, None]) % HEADINGS
+    return graph.BinaryConv(source, "places", columns, columns, packed[:, in_view].reshape(len(packed) * HEADINGS, -1))
+
+
+def templates_of(operation: graph.BinaryConv) -> np.ndarray:
+    """The reverse of `template_operation`."""
+    words = operation.weights.reshape(len(operation.weights), operation.kernel, -1)
+    if operation.kernel != HEADINGS:
+        words = words[:, 0].reshape(-1, HEADINGS, words.shape[2])[:, -np.arange(HEADINGS)]
+    return unpack_bits(words).astype(bool)
 
 
 def _fold(layer: NormSign, length: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,8 @@
 """Training the place network."""
 
+from collections.abc import Iterator
+from typing import Protocol
+
 import numpy as np
 import torch
 from scipy.spatial import KDTree
@@ -17,12 +20,19 @@ _RATE, _TEMPLATE_RATE = 0.01, 0.03
 _WARM_UP = 30
 
 
-class _TemplateAdam:
-    """Adam for the rows that a step touched, with one second moment a row."""
+class Templates:
+    """The places' latent weights, and Adam for the rows that a step touched, with one second moment a row."""
 
     def __init__(self, weights: Tensor):
         self.weights, self.momentum = weights, torch.zeros_like(weights)
         self.power, self.visits = torch.zeros(2, len(weights), 1, 1, device=weights.device)
+        self._correlate = FourierCorrelation(str(weights.device))
+
+    def loss(self, features: Tensor, rows: Tensor, targets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """For scaled features, whose `targets` are classes among the places `rows`. Also those places' signs."""
+        signs = hard_sign(self.weights.index_select(0, rows)).requires_grad_()
+        logits = self._correlate(features, signs)
+        return -(logits.flatten(1).log_softmax(1).gather(1, targets) * shares).sum() / BATCH, signs
 
     def step(self, rows: Tensor, gradient: Tensor, rate: float | Tensor) -> None:
         self.visits[rows] += 1
@@ -31,7 +41,7 @@ class _TemplateAdam:
         self.power[rows] = power
         self.momentum.index_copy_(0, rows, momentum)
         deviation = (power / (1 - torch.pow(0.95, self.visits[rows]))).sqrt_().add_(1e-9)
-        self.weights.index_add_(0, rows, momentum.mul_(-rate / deviation))
+        self.weights.index_add_(0, rows, momentum.mul_(-_TEMPLATE_RATE * rate / deviation))
 
 
 class Learner:
@@ -41,17 +51,15 @@ class Learner:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.network = PlaceNetwork(places, columns).to(device)
-        self._correlate, self._template_optimizer = FourierCorrelation(device), _TemplateAdam(self.network.templates)
+        self._templates = Templates(self.network.templates)
         self._weights: list[Tensor] = list(self.network.parameters())
         self._momenta, self._powers = ([torch.zeros_like(weight) for weight in self._weights] for _ in range(2))
         self._counts = [torch.zeros((), device=device) for _ in self._weights]
 
     def step(self, signs: Tensor, rows: Tensor, targets: Tensor, shares: Tensor, rate: float | Tensor) -> None:
         """Learn from images as ±1, whose `targets` are classes among the places `rows`. `rate` is from `schedule`."""
-        network = self.network
-        templates = hard_sign(network.templates.index_select(0, rows)).requires_grad_()
-        logits = self._correlate(network.encoder(signs) * network.log_temperature.exp(), templates)
-        loss = -(logits.flatten(1).log_softmax(1).gather(1, targets) * shares).sum() / BATCH
+        features = self.network.encoder(signs) * self.network.log_temperature.exp()
+        loss, templates = self._templates.loss(features, rows, targets, shares)
         *gradients, template_gradient = torch.autograd.grad(loss, [*self._weights, templates])
         with torch.no_grad():
             # The function rather than the class, which takes a second or more to import torch's compiler.
@@ -60,27 +68,54 @@ class Learner:
                 fused=signs.is_cuda, capturable=signs.is_cuda, lr=_RATE * rate, beta1=0.9, beta2=0.999, eps=1e-8,
                 weight_decay=0, amsgrad=False, maximize=False,
             )  # fmt: skip
-            self._template_optimizer.step(rows, template_gradient, _TEMPLATE_RATE * rate)
+            self._templates.step(rows, template_gradient, rate)
+
+    def state(self) -> dict[str, Tensor]:
+        """All that a step changes, as views that can be written to."""
+        templates = self._templates
+        others = [*self._momenta, *self._powers, *self._counts, templates.momentum, templates.power, templates.visits]
+        return {**self.network.state_dict(), **{f"optimizer.{n}": tensor for n, tensor in enumerate(others)}}
+
+
+class Checkpoints(Protocol):
+    def last(self) -> dict[str, np.ndarray] | None: ...
+
+    def due(self) -> bool: ...
+
+    def keep(self, arrays: dict[str, np.ndarray]) -> None: ...
 
 
 def train(
-    sampler: Sampler, chances: np.ndarray, places: np.ndarray, spacing: float, steps: int, seed: int, progress: Progress
-) -> PlaceNetwork:
+    sampler: Sampler, chances: np.ndarray, places: np.ndarray, spacing: float, steps: int, seed: int, progress: Progress,
+    checkpoints: Checkpoints,
+) -> PlaceNetwork:  # fmt: skip
     """Teach a network to name the place and heading of views drawn with the given chances.
 
     Each step weighs only the places near its own views against one another, so its cost does not grow with the site.
     """
-    learner = Learner(len(places), sampler.grid.sector[1], seed)
-    rng, tree = np.random.default_rng(seed), KDTree(places)
-    for step, views in enumerate(
-        tracked(rng.choice(len(chances), (steps, BATCH), p=chances), steps, "Training", progress)
-    ):
-        images, positions, headings = sampler.draw(views, rng)
+    learner, done = Learner(len(places), sampler.grid.sector[1], seed), 0
+    if state := checkpoints.last():
+        done = int(state.pop("steps")[0])
+        for name, tensor in learner.state().items():
+            tensor.copy_(torch.from_numpy(state[name]).view(tensor.shape))
+    for step, images, labels in batches(sampler, chances, places, spacing, range(done, steps), seed, progress):
+        learner.step(as_signs(images), *labels, schedule(step, steps))
+        if checkpoints.due():
+            checkpoints.keep({"steps": np.array([step + 1])} | {k: v.numpy() for k, v in learner.state().items()})
+    return learner.network.eval()
+
+
+def batches(
+    sampler: Sampler, chances: np.ndarray, places: np.ndarray, spacing: float, steps: range, seed: int, progress: Progress
+) -> Iterator[tuple[int, np.ndarray, tuple[Tensor, Tensor, Tensor]]]:
+    """Each step's images, and its rows, targets and shares. They do not depend on where `steps` starts."""
+    tree = KDTree(places)
+    drawn = np.random.default_rng(seed).choice(len(chances), (steps.stop, BATCH), p=chances)
+    for step in tracked(steps, len(steps), "Training", progress):
+        images, positions, headings = sampler.draw(drawn[step], np.random.default_rng([seed, 2, step]))
         classes, shares = soft_labels(tree, spacing, positions, headings)
         rows = np.unique(classes // HEADINGS)
-        labels = torch.from_numpy(rows), torch.from_numpy(classes_among(rows, classes)), torch.from_numpy(shares)
-        learner.step(as_signs(images), *labels, schedule(step, steps))
-    return learner.network.eval()
+        yield step, images, (torch.from_numpy(rows), torch.from_numpy(classes_among(rows, classes)), torch.from_numpy(shares))
 
 
 def schedule(step: int, steps: int) -> float:

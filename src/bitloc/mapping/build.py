@@ -1,9 +1,7 @@
-"""From drives with poses to a site."""
+"""From drives, or from a map cloud, to a site."""
 
 import os
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
 from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -14,171 +12,167 @@ import numpy as np
 
 from bitloc.engine.devices import require_device
 from bitloc.errors import BitlocError
-from bitloc.geometry.poses import invert
+from bitloc.geometry.scan import Scan, as_scan
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.drives import Drive, as_drive
-from bitloc.io.trajectories import as_trajectory
-from bitloc.jit import thread_map
-from bitloc.mapping.calibrate import find_look_alikes, measure_fit
-from bitloc.mapping.keyframes import Keyframe, check_extent, route_points, select_keyframes
-from bitloc.mapping.pipeline import pipelined
-from bitloc.mapping.self_check import Trial, summarize, try_scan
-from bitloc.mapping.skew import settle_skew
-from bitloc.mapping.standing import find_places
-from bitloc.mapping.surfaces import Fusion, PosedView, local_frame
-from bitloc.mapping.survey import survey
-from bitloc.mapping.views import Renderer
-from bitloc.progress import Progress, silent, tracked
-from bitloc.registration.surface_map import SurfaceMap
-from bitloc.site import storage
+from bitloc.io.maps import is_map_cloud, open_map
+from bitloc.io.poses import drive_poses
+from bitloc.io.scans import read_scan
+from bitloc.mapping import sensors
+from bitloc.mapping.calibrate import find_look_alikes, spread_out, spread_over
+from bitloc.mapping.chain import follow
+from bitloc.mapping.from_cloud import from_cloud
+from bitloc.mapping.from_drives import from_drives
+from bitloc.mapping.groundwork import Groundwork
+from bitloc.mapping.journal import Journal, drive_marks, file_marks, open_journal
+from bitloc.mapping.loops import close_loops
+from bitloc.mapping.self_check import self_check
+from bitloc.progress import Progress, silent
+from bitloc.report.feeds import Aids
+from bitloc.site import layout
 from bitloc.site.finder import Finder
+from bitloc.site.proposer import Proposer
 from bitloc.site.site import Site
+from bitloc.tracking.settings import Settings
 
-PRESETS = ("fast",)
-_MIN_KEYFRAMES = 4
+PRESETS = ("fast", "none")
 
-Source = Drive | str | os.PathLike[str]
-Poses = Trajectory | str | os.PathLike[str]
+File = str | os.PathLike[str]
+Source = Drive | File
+Poses = Trajectory | File
 
 
 def build(
-    source: Source | list[Source], poses: Poses | list[Poses], output: str | os.PathLike[str] | None = None, *,
-    preset: str = "fast", steps: int | None = None, seed: int = 0, device: str = "cpu", progress: Progress = silent,
+    source: Source | list[Source] | np.ndarray, poses: Poses | list[Poses] | None = None, output: File | None = None, *,
+    preset: str = "fast", sensor: Scan | np.ndarray | File | None = None, odometry: Poses | None = None,
+    imu: File | None = None, settings: Settings | None = None, steps: int | None = None, seed: int = 0,
+    device: str = "cpu", progress: Progress = silent,
 ) -> Site:  # fmt: skip
-    """Make a site from a drive and its T_map_sensor poses, or from lists of both, and save it to `output` if given.
+    """Make a site, and save it to `output` if given. A build that was cut short goes on from what it left there.
 
-    With the device "cuda", views are rendered and the network is trained on the GPU, and the site returned uses it.
+    The source is drives with their T_map_sensor `poses`; or one drive without, which `odometry` and `imu` may aid; or
+    a map cloud, for which `sensor` may be a model's name or a sample scan. With the device "cuda", views are rendered
+    and the network is trained on the GPU, and the site returned uses it.
     """
-    _check_request(output, preset, steps, seed, device)
-    progress("Surveying the sensor", 0, 1)
-    keyframes = _keyframes(_as_list(source), _as_list(poses))
-    findings = survey(keyframes)
-    progress("Surveying the sensor", 1, 1)
-    sensor, T_map_local = findings.sensor, local_frame(keyframes, findings)
-    driven = invert(T_map_local) @ np.array([keyframe.pose for keyframe in keyframes])
-    route_m = route_points(driven[:, :3, 3], np.inf)[1]
+    check_training(steps, seed)
+    if preset not in PRESETS:
+        raise BitlocError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
+    require_device(device)
+    if preset != "none":
+        require_training(device)
+    sources, aids, trajectory = _as_list(source), Aids(odometry, imu, settings=settings), None
+    bare = poses is None and any(isinstance(s, np.ndarray) or (isinstance(s, File) and is_map_cloud(s)) for s in sources)
+    if sensor is not None and not bare:
+        raise BitlocError("A drive shows its own sensor. Give a sensor only with a map cloud.")
+    if (odometry is not None or imu is not None) and (bare or poses is not None):
+        raise BitlocError("Odometry and an IMU only serve to work out a drive's poses. Leave them out.")
 
-    # Some scans stay out of a trial map and out of training, so that the site can be tried on them.
-    every = int(np.clip(len(keyframes) // 25, 4, 10))
-    held_out, kept = keyframes[every // 2 :: every], [k for i, k in enumerate(keyframes) if i % every != every // 2]
-    trial_map, full_map, views, unseen = _fuse(Fusion(sensor, T_map_local, route_m), kept, held_out, device, progress)
-
-    from bitloc.mapping.teaching import teach  # only now is torch worth its seconds and its memory
-
-    levels = np.array([posed.T_local_level for posed in views])
-    places = find_places(levels, driven[:, :3, 3], full_map.fine.grid, sensor)
-    renderer = Renderer(trial_map.fine.grid, places, findings, driven)
-    proposer = teach(renderer, views, steps, seed, progress, device)
-
-    finder = Finder(sensor, full_map, proposer, measure_fit(trial_map, sensor, unseen))
-    finder = replace(finder, calibration=find_look_alikes(finder, views, progress))
-    trials = _trials(replace(finder, surfaces=trial_map), held_out, invert(T_map_local), renderer, seed, progress)
-    site = Site(finder, T_map_local, summarize(*trials, route_m, T_map_local, 5 * places.spacing))
-    if output is not None:
-        site.save(output)
+    with open_journal(None if output is None else Path(output)) as journal, ThreadPoolExecutor(1) as meanwhile:
+        gpu = meanwhile.submit(_get_gpu_ready, device == "cuda" and preset != "none")
+        journal = journal.given(preset == "none")
+        if bare:
+            journal, groundwork = _of_map(sources, sensor, journal, progress)
+        else:
+            drives = [as_drive(each) for each in sources]
+            journal = journal.given(*(mark for drive in drives for mark in drive_marks(drive)))
+            trajectory = _worked_out(drives, aids, journal, progress) if poses is None else None
+            trajectories = [trajectory] if trajectory else _given(drives, _as_list(poses))
+            journal = journal.given(*(array for each in trajectories for array in (each.stamps, each.poses)))
+            groundwork = from_drives(drives, trajectories, preset == "none", journal, progress)
+        gpu.result()
+        journal = journal.given(steps, seed, device)
+        proposer = None if preset == "none" else _network(groundwork, steps, seed, device, journal, progress)
+        site = replace(_finished(groundwork, proposer, seed, journal, progress), trajectory=trajectory)
+        if output is not None:
+            site.save(output)
     return site.on(device)
 
 
 def require_training(device: str = "cpu") -> None:
     if find_spec("torch") is None:
-        raise BitlocError("Building a site needs PyTorch. In bitloc's source folder, run: pip install '.[train]'")
+        raise BitlocError(
+            "Training a site's network needs PyTorch. In bitloc's source folder, run: pip install '.[train]'. "
+            "A map-only site, made with --preset none, needs none."
+        )
     if device == "cuda" and version("torch").endswith("+cpu"):  # said now, rather than once the map is made
         raise BitlocError("This PyTorch is built for the CPU only. Install a CUDA build, or use the device 'cpu'.")
 
 
-def _check_request(
-    output: str | os.PathLike[str] | None, preset: str, steps: int | None, seed: int, device: str
-) -> None:
-    if preset not in PRESETS:
-        raise BitlocError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
+def check_training(steps: int | None, seed: int) -> None:
     if steps is not None and steps < 1:
         raise BitlocError(f"The number of steps must be at least 1, not {steps}.")
     if not 0 <= seed < 1 << 63:
         raise BitlocError(f"The seed must be from 0 to 2**63 - 1, not {seed}.")
-    if output is not None:
-        storage.check_destination(Path(output))
-    require_device(device)
-    require_training(device)
 
 
 def _as_list(given: Any) -> list:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
-def _keyframes(sources: Sequence[Source], poses: Sequence[Poses]) -> list[Keyframe]:
-    if len(sources) != len(poses):
-        raise BitlocError(
-            f"There are {len(sources)} drives and {len(poses)} pose files. Give --poses one TUM file for each drive."
-        )
-    keyframes = []
-    for source, given in zip(sources, poses, strict=True):
-        chosen = select_keyframes(as_drive(source), as_trajectory(given))
-        check_extent(chosen)
-        keyframes += settle_skew(chosen)
-    if len(keyframes) < _MIN_KEYFRAMES:
-        raise BitlocError(
-            f"A site needs scans from at least {_MIN_KEYFRAMES} different poses, and these have {len(keyframes)}. "
-            "Give a longer drive."
-        )
-    check_extent(keyframes)
-    return keyframes
+def _get_gpu_ready(needed: bool) -> None:
+    if needed:
+        from bitloc.learning.cuda_trainer import get_ready
+
+        get_ready()
 
 
-def _fuse(
-    fusion: Fusion, kept: list[Keyframe], held_out: list[Keyframe], device: str, progress: Progress
-) -> tuple[SurfaceMap, SurfaceMap, list[PosedView], list[PosedView]]:
-    """The maps without and with the held-out keyframes, and the views of the kept and the held-out ones."""
-    prepared = (thread_map if device == "cpu" else pipelined)(fusion.prepare, kept)
-    for points, view in tracked(prepared, len(kept), "Fusing scans", progress):
-        fusion.add(points, view)
-    progress("Fitting surfaces", 0, 2)
-    views = list(fusion.views)
-    if not views:
-        raise BitlocError("The scans hold too few points to make a map of.")
-    probes = [fusion.prepare(keyframe)[1] for keyframe in held_out[:: len(held_out) // 12 + 1]]
-    if device == "cpu":
-        voxel = fusion.finest_voxel(probes)
-        trial_map = fusion.surface_map(voxel)
-        progress("Fitting surfaces", 1, 2)
-        full = _with(fusion, held_out)
-        full_map = full.surface_map(voxel)
+def _of_map(sources: list, given: Any, journal: Journal, progress: Progress) -> tuple[Journal, Groundwork]:
+    """Several clouds are tiles of one map."""
+    sensor: sensors.Model | Scan | None = None
+    if isinstance(given, File):
+        sensor = read_scan(given) if Path(given).suffix or Path(given).is_file() else sensors.named(str(given))
+    elif given is not None:
+        sensor = as_scan(given)
+    if all(isinstance(source, np.ndarray) for source in sources):
+        arrays = [points for source in sources if len(points := Scan(source).points)]
+        chunks, count, marks = iter(arrays), sum(map(len, arrays)), arrays
+    elif all(isinstance(source, File) and is_map_cloud(source) for source in sources):
+        clouds = [open_map(source) for source in sources]
+        chunks, count = (chunk for cloud in clouds for chunk in cloud.chunks()), sum(cloud.count for cloud in clouds)
+        marks = [np.array(str(file_marks(cloud.files))) for cloud in clouds]
     else:
-        # Once training takes seconds, this is the longest stage. A map uses one core, so both are fitted at once.
-        with ThreadPoolExecutor(2) as pool:
-            ready, adding = pool.submit(_get_gpu_ready), pool.submit(lambda: _with(deepcopy(fusion), held_out))
-            voxel, full = fusion.finest_voxel(probes), adding.result()
-            fitting = pool.submit(full.surface_map, voxel)
-            trial_map, full_map = fusion.surface_map(voxel), fitting.result()
-            ready.result()
-    progress("Fitting surfaces", 2, 2)
-    return trial_map, full_map, views, full.views[len(views) :] or views
+        raise BitlocError("Give map clouds or drives, not both. Build from the map, then add a drive with `bitloc update`.")
+    journal = journal.given(*marks, sensor.points if isinstance(sensor, Scan) else sensor)
+    return journal, from_cloud(chunks, count, sensor, journal, progress)
 
 
-def _with(fusion: Fusion, keyframes: list[Keyframe]) -> Fusion:
-    for points, view in thread_map(fusion.prepare, keyframes):
-        fusion.add(points, view)
-    return fusion
+def _given(drives: list[Drive], poses: list[Poses]) -> list[Trajectory]:
+    if len(drives) != len(poses) or not drives:
+        raise BitlocError(f"There are {len(drives)} drives and {len(poses)} sets of poses. Give --poses one for each drive.")
+    return [drive_poses(drive, given) for drive, given in zip(drives, poses, strict=True)]
 
 
-def _get_gpu_ready() -> None:
-    from bitloc.learning.cuda_trainer import get_ready
+def _worked_out(drives: list[Drive], aids: Aids, journal: Journal, progress: Progress) -> Trajectory:
+    if len(drives) != 1:
+        raise BitlocError("Without poses, build from one drive, then add each of the others with `bitloc update`.")
 
-    get_ready()
+    def make() -> dict[str, np.ndarray]:
+        return layout.trajectory_arrays(close_loops(follow(drives[0], aids, progress), progress).trajectory)
+
+    files = [Path(given) for given in (aids.odometry, aids.imu) if isinstance(given, File) and Path(given).is_file()]
+    stored = journal.given(aids, file_marks(files)).stage("poses", make, lambda arrays: ({}, arrays), lambda _, arrays: arrays)
+    return layout.trajectory_of(stored)
 
 
-def _trials(
-    finder: Finder, held_out: list[Keyframe], T_local_map: np.ndarray, renderer: Renderer, seed: int, progress: Progress
-) -> tuple[list[Trial], list[Trial]]:
-    places = len(renderer.places.positions)
-    renders = max(60, places // 10)
+def _network(groundwork: Groundwork, steps: int | None, seed: int, device: str, journal: Journal, progress: Progress) -> Proposer:
+    def make() -> Proposer:
+        from bitloc.mapping.teaching import teach  # only now is torch worth its seconds and its memory
 
-    def trial(index: int) -> Trial:
-        if index < len(held_out):
-            return try_scan(finder, held_out[index].raw(), T_local_map @ held_out[index].pose)
-        rng = np.random.default_rng([seed, 1, index])
-        pose = renderer.pose(int(rng.integers(places)), rng)
-        return try_scan(finder, renderer.scan(pose, rng), pose)
+        return teach(groundwork.renderer, groundwork.recorded, steps, seed, device, journal, progress)
 
-    total = len(held_out) + renders
-    trials = list(tracked(thread_map(trial, range(total)), total, "Self-check", progress))
-    return trials[: len(held_out)], trials[len(held_out) :]
+    places = groundwork.renderer.places
+    return journal.stage("network", make, layout.network_parts, lambda *stored: layout.proposer_of(*stored, places))
+
+
+def _finished(groundwork: Groundwork, proposer: Proposer | None, seed: int, journal: Journal, progress: Progress) -> Site:
+    renderer = groundwork.renderer
+    finder = Finder(renderer.survey.sensor, groundwork.surfaces, renderer.places, proposer, groundwork.calibration)
+    calibration = journal.stage(
+        "look-alikes",
+        lambda: find_look_alikes(finder, spread_out(groundwork.recorded, finder) or spread_over(renderer, finder), progress),
+        lambda calibration: ({}, layout.calibration_arrays(calibration)),
+        lambda _, arrays: layout.calibration_of(arrays),
+    )
+    finder = replace(finder, calibration=calibration)
+    check = self_check(finder, groundwork, np.arange(len(finder.places.positions)), seed, progress)
+    return Site(finder, groundwork.T_map_local, check)

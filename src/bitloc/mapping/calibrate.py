@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from bitloc.geometry.poses import pose_difference
+from bitloc.geometry.voxels import cell_numbers
 from bitloc.jit import thread_map
 from bitloc.mapping.surfaces import PosedView
+from bitloc.mapping.views import Renderer
 from bitloc.progress import Progress, tracked
 from bitloc.registration.equations import DISTANCE, RESIDUAL, TILT
 from bitloc.registration.icp import FLAT_TILT
@@ -14,10 +16,12 @@ from bitloc.registration.surface_map import SurfaceMap
 from bitloc.site.calibration import Calibration
 from bitloc.site.candidates import DISTINCT_DEG, DISTINCT_M, Matcher
 from bitloc.site.finder import THOROUGH, Finder
+from bitloc.site.region import EVERYWHERE, Region
 from bitloc.site.sample import Sample
 from bitloc.site.sensor import SensorProfile
 
 _FIRST_TOLERANCE_M = 0.08
+_HINT_M = 20.0
 
 
 def measure_fit(surfaces: SurfaceMap, sensor: SensorProfile, held_out: list[PosedView]) -> Calibration:
@@ -35,19 +39,36 @@ def measure_fit(surfaces: SurfaceMap, sensor: SensorProfile, held_out: list[Pose
     return Calibration(tolerance, fit, conflict, np.empty((0, 4, 4)), np.empty((0, 4, 4)), np.empty(0), np.empty(0))
 
 
-def find_look_alikes(finder: Finder, views: list[PosedView], progress: Progress) -> Calibration:
-    """For views all along the route, the best fit that a thorough search finds anywhere but at the truth."""
-    chosen = views[:1]
+def hinted(finder: Finder, position: np.ndarray) -> Region:
+    """Where a build searches for a view: everywhere or, with no network, as far as a GNSS fix might leave open."""
+    return EVERYWHERE if finder.proposer else Region(position, np.eye(3)[:2], _HINT_M)
+
+
+def spread_out(views: list[PosedView], finder: Finder) -> list[PosedView]:
+    """Enough of a drive's views to stand for all of it. A map-only site is searched only near a hint, so needs fewer."""
+    chosen, step = views[:1], finder.places.spacing * (0.45 if finder.proposer else 3.0)
     for posed in views[1:]:
         distance, angle = pose_difference(chosen[-1].T_local_level, posed.T_local_level)
-        if distance > 0.45 * finder.proposer.places.spacing or (angle > 10 and not finder.sensor.all_round):
+        if distance > step or (angle > (10 if finder.proposer else 40) and not finder.sensor.all_round):
             chosen.append(posed)
+    return chosen
+
+
+def spread_over(renderer: Renderer, finder: Finder) -> list[PosedView]:
+    """Rendered views to stand for a bare map."""
+    places, looks = finder.places, 1 if finder.sensor.all_round else 3
+    pitch = places.spacing * (2 if finder.proposer else 8)
+    chosen = np.unique(cell_numbers(places.positions * (1, 1, pitch / 2), pitch), return_index=True)[1].repeat(looks)
+    return list(thread_map(lambda n: renderer.view(chosen[n], np.random.default_rng([3, n])), range(len(chosen))))
+
+
+def find_look_alikes(finder: Finder, chosen: list[PosedView], progress: Progress) -> Calibration:
+    """For each view, the best fit that a thorough search finds anywhere but at the truth."""
 
     def best_impostor(posed: PosedView) -> tuple[np.ndarray, float, float]:
         matcher, truth = finder.matcher(posed.view), posed.T_local_level
-        seeds = matcher.seeds(
-            finder.proposer.propose(posed.view, THOROUGH.hypotheses)[0], THOROUGH.at_any_heading, THOROUGH.seeds
-        )
+        hypotheses = finder.proposals(posed.view, THOROUGH.hypotheses, hinted(finder, truth[:3, 3]))
+        seeds = matcher.seeds(hypotheses, THOROUGH.at_any_heading, THOROUGH.seeds)
         poses = matcher.approach(seeds, THOROUGH.approached + 1)
         distance, angle = pose_difference(poses, truth)
         candidates = matcher.register(poses[(distance > DISTINCT_M) | (angle > DISTINCT_DEG)], THOROUGH.scored)

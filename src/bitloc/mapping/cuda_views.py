@@ -10,7 +10,7 @@ from bitloc.mapping.views import RANGE_NOISE, Renderer
 from bitloc.registration.rays import cast
 
 _BATCH = 256
-_GRID = "Tuple((int32[:, :, ::1], int32[:, ::1], uint64[:, ::1], int8[:, ::1], float64))"
+_GRID = "Tuple((int32[:, :, ::1], uint32[:, ::1], uint32[:, ::1], uint32[::1], float64))"
 
 
 def render_scans(renderer: Renderer, poses: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:

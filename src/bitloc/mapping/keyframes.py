@@ -73,6 +73,12 @@ def select_keyframes(drive: Drive, trajectory: Trajectory) -> list[Keyframe]:
     return keyframes
 
 
+def hold_out(keyframes: list[Keyframe], most: int | None) -> tuple[list[Keyframe], list[Keyframe]]:
+    """Those to build from, and an even few to try the result on."""
+    every = max(int(np.clip(len(keyframes) // 25, 4, 10)), len(keyframes) // most if most else 0)
+    return [k for i, k in enumerate(keyframes) if i % every != every // 2], keyframes[every // 2 :: every]
+
+
 def check_extent(keyframes: list[Keyframe]) -> None:
     extent = np.ptp([keyframe.pose[:3, 3] for keyframe in keyframes], axis=0).max()
     if extent > MAX_EXTENT_M:

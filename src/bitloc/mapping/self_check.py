@@ -1,13 +1,17 @@
 """Trying a finished site on views that it was not made from."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.spatial import KDTree
 
-from bitloc.geometry.poses import transform
+from bitloc.geometry.poses import invert, transform
 from bitloc.geometry.scan import Scan
+from bitloc.jit import thread_map
+from bitloc.mapping.calibrate import hinted
+from bitloc.mapping.groundwork import Groundwork
+from bitloc.progress import Progress, tracked
 from bitloc.report.evaluation import right_and_wrong
 from bitloc.site.check import SelfCheck, Tally, WeakSpot
 from bitloc.site.finder import Finder
@@ -20,31 +24,46 @@ class Trial:
     wrong: bool
     reason: str
     network_errors: np.ndarray
-    """Of the best five hypotheses."""
+    """Of the best five hypotheses, if there is a network."""
 
 
-def try_scan(finder: Finder, scan: Scan, T_local_sensor: np.ndarray) -> Trial:
-    position, estimate = T_local_sensor[:3, 3], finder.locate(scan)
-    errors = np.linalg.norm(finder.proposer.propose(finder.sensor.view(scan), 5)[0][:, :3, 3] - position, axis=1)
+def self_check(finder: Finder, groundwork: Groundwork, places: np.ndarray, seed: int, progress: Progress) -> SelfCheck:
+    """Try the held-out scans, and fresh views of some of those places, on the trial map."""
+    finder, renderer, held_out = replace(finder, surfaces=groundwork.trial_surfaces), groundwork.renderer, groundwork.held_out
+    T_local_map, total = invert(groundwork.T_map_local), len(held_out) + max(60, len(places) // 10 * bool(finder.proposer))
+
+    def trial(index: int) -> Trial:
+        if index < len(held_out):
+            return _try_scan(finder, held_out[index].raw(), T_local_map @ held_out[index].pose)
+        rng = np.random.default_rng([seed, 1, index])
+        pose = renderer.pose(int(rng.choice(places)), rng)
+        return _try_scan(finder, renderer.scan(pose, rng), pose)
+
+    trials = list(tracked(thread_map(trial, range(total)), total, "Self-check", progress))
+    spots = _weak_spots(trials, groundwork.T_map_local, 5 * finder.places.spacing)
+    scans = _tally(trials[: len(held_out)]) if held_out else None
+    return SelfCheck(groundwork.route_m, scans, _tally(trials[len(held_out) :]), spots)
+
+
+def _try_scan(finder: Finder, scan: Scan, T_local_sensor: np.ndarray) -> Trial:
+    position = T_local_sensor[:3, 3]
+    query = finder.query(scan, hinted(finder, position))
+    estimate, proposals = query.locate()[0], finder.proposals(query.view, 5) if finder.proposer else np.empty((0, 4, 4))
+    errors = np.linalg.norm(proposals[:, :3, 3] - position, axis=1)
     if estimate.T_map_sensor is None:
         return Trial(position, False, False, estimate.reason, errors)
     right, wrong = right_and_wrong(estimate.T_map_sensor, T_local_sensor)
     return Trial(position, bool(right), bool(wrong), "the pose found differs from the one given", errors)
 
 
-def summarize(
-    scans: list[Trial], rendered: list[Trial], route_m: float, T_map_local: np.ndarray, radius: float
-) -> SelfCheck:
-    return SelfCheck(route_m, _tally(scans), _tally(rendered), _weak_spots(scans + rendered, T_map_local, radius))
-
-
 def _tally(trials: list[Trial]) -> Tally:
+    errors = [trial.network_errors for trial in trials if len(trial.network_errors)]
     return Tally(
         len(trials),
         sum(trial.right for trial in trials),
         sum(trial.wrong for trial in trials),
-        float(np.median([trial.network_errors[0] for trial in trials])),
-        float(np.mean([trial.network_errors.min() < 5 for trial in trials])),
+        float(np.median([each[0] for each in errors])) if errors else None,
+        float(np.mean([each.min() < 5 for each in errors])) if errors else None,
     )
 
 

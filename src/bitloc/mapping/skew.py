@@ -28,6 +28,8 @@ Group = list[tuple[Keyframe, Scan]]
 
 def settle_skew(keyframes: list[Keyframe]) -> list[Keyframe]:
     """The keyframes of one drive: still if they need no deskewing, else with the sweep that can stand in for times."""
+    if keyframes[0].drive.deskewed:
+        return [keyframe.still() for keyframe in keyframes]
     scan = max((keyframe.raw() for keyframe in keyframes[:: len(keyframes) // 5 + 1]), key=len)
     if scan.times is not None:
         groups = _groups(keyframes, range(0, len(keyframes), max(8, len(keyframes) // 11)))

@@ -12,9 +12,13 @@ from bitloc.site.sensor import SensorProfile
 _STOREY_M = 1.5  # places closer than this above one another are one place
 
 
+def place_spacing(scale: float) -> float:
+    return float(np.clip(scale / 5, 0.7, 2.0))
+
+
 def find_places(T_local_level: np.ndarray, driven: np.ndarray, grid: SurfelGrid, sensor: SensorProfile) -> Places:
     """The places that can be seen from the `driven` positions, with the slope that the levelled views found."""
-    spacing = float(np.clip(sensor.scale / 5, 0.7, 2.0))
+    spacing = place_spacing(sensor.scale)
     reach = float(np.clip(sensor.scale * 0.6, 2.0, 6.0))
     route, _ = route_points(driven, spacing / 2)
     steps = np.arange(-int(reach / spacing) - 1, int(reach / spacing) + 2)
@@ -44,4 +48,4 @@ def find_places(T_local_level: np.ndarray, driven: np.ndarray, grid: SurfelGrid,
     nearest = KDTree(T_local_level[:, :3, 3]).query(positions, range(1, min(7, len(T_local_level)) + 1))[1]
     ups = np.median(T_local_level[nearest, :3, 2], axis=1)
     ups[:, 2] = ups[:, 2].clip(0.5)
-    return Places(positions, ups / np.linalg.norm(ups, axis=1, keepdims=True), spacing)
+    return Places.grouped(positions, ups, spacing)

@@ -1,6 +1,7 @@
 """What a sample of the drive tells: which way is up, the sensor's field of view and range, and how it is mounted."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from bitloc.errors import BitlocError
 from bitloc.geometry.planes import dominant_plane, find_up
 from bitloc.geometry.poses import levelling_rotation
+from bitloc.geometry.scan import Scan
+from bitloc.geometry.sweep import Sweep
 from bitloc.geometry.voxels import thin
 from bitloc.jit import thread_map
 from bitloc.mapping.keyframes import Keyframe
@@ -29,20 +32,27 @@ class Survey:
 
 def survey(keyframes: list[Keyframe]) -> Survey:
     sample = keyframes[:: max(1, len(keyframes) // _SAMPLE)]
-    clouds = list(thread_map(_coarse_points, sample))
+    sampled, every = (np.array([keyframe.pose for keyframe in part]) for part in (sample, keyframes))
+    sweep = next((keyframe.sweep for keyframe in keyframes if keyframe.sweep), None)
+    return survey_scans(thread_map(Keyframe.raw, sample), sampled, every, sweep)
+
+
+def survey_scans(scans: Iterable[Scan], poses: np.ndarray, every_pose: np.ndarray, sweep: Sweep | None) -> Survey:
+    """From some scans with their poses, and all the poses of their drive."""
+    clouds = [scan.points[thin(scan.points, 0.25, 0.3, _FARTHEST_M, 60_000)] for scan in scans]
     usable = [i for i, cloud in enumerate(clouds) if len(cloud) >= _MIN_POINTS]
-    if len(usable) < len(sample) / 2:
+    if len(usable) < len(clouds) / 2:
         raise BitlocError(
             f"Most scans have under {_MIN_POINTS} distinct points within {_FARTHEST_M:.0f} m of the sensor. "
             "Scans must be in metres and in the sensor's own frame, not already moved into the map's."
         )
-    clouds, poses = [clouds[i] for i in usable], np.array([sample[i].pose for i in usable])
+    clouds, poses = [clouds[i] for i in usable], poses[usable]
     pooled = np.vstack([cloud[:4000] for cloud in clouds])
     ranges = np.linalg.norm(pooled, axis=1)
     scale = float(np.clip(np.median(ranges), 2.0, 25.0))
 
     up = _map_up(clouds, poses, ground_band(scale))
-    ups = up @ np.array([keyframe.pose[:3, :3] for keyframe in keyframes])
+    ups = up @ every_pose[:, :3, :3]
     usual_up = ups.mean(axis=0) / np.linalg.norm(ups.mean(axis=0))
     tilt = np.degrees(np.arccos(np.percentile(ups @ usual_up, 1).clip(-1, 1)))
     max_tilt = float(np.clip(tilt + 15, 28, 55))
@@ -62,14 +72,9 @@ def survey(keyframes: list[Keyframe]) -> Survey:
         min_range=max(0.8 * float(np.percentile(ranges, 0.1)), scale / 12),
         max_range=float(min(np.percentile(ranges, 99.8), 10 * scale)),
         scale=scale,
-        sweep=next((keyframe.sweep for keyframe in keyframes if keyframe.sweep), None),
+        sweep=sweep,
     )
     return Survey(sensor, up, _even_out(directions[ranges >= sensor.min_range]))
-
-
-def _coarse_points(keyframe: Keyframe) -> np.ndarray:
-    points = keyframe.raw().points
-    return points[thin(points, 0.25, 0.3, _FARTHEST_M, 60_000)]
 
 
 def _map_up(clouds: list[np.ndarray], poses: np.ndarray, band: float) -> np.ndarray:

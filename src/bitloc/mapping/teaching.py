@@ -1,16 +1,18 @@
-"""Giving a map its network."""
+"""Giving a map its network, and teaching it again where the map has changed."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
 from bitloc.geometry.scan import Scan
-from bitloc.jit import thread_map
+from bitloc.jit import FEW_THREADS, thread_map
 from bitloc.learning import trainer
 from bitloc.learning.export import export
 from bitloc.learning.samples import Sampler, ViewBank
-from bitloc.mapping.pipeline import pipelined
+from bitloc.learning.tuning import tune
+from bitloc.mapping.journal import Journal
 from bitloc.mapping.surfaces import PosedView
 from bitloc.mapping.views import Renderer
 from bitloc.progress import Progress, tracked
@@ -18,58 +20,74 @@ from bitloc.site.proposer import Proposer
 
 _RECORDED_SHARE = 0.25  # of the samples; recorded views keep the network used to the real sensor
 
-Rendered = tuple[np.ndarray, float, np.ndarray]
-"""Levelled points, the height above the ground, and T_local_level."""
-
 
 def teach(
-    renderer: Renderer, recorded: list[PosedView], steps: int | None, seed: int, progress: Progress, device: str = "cpu"
-) -> Proposer:
+    renderer: Renderer, recorded: list[PosedView], steps: int | None, seed: int, device: str, journal: Journal,
+    progress: Progress,
+) -> Proposer:  # fmt: skip
     """Render views of every place and train on them. The effort follows the site, up to `steps`."""
-    sensor, places = renderer.survey.sensor, renderer.places
-    count = len(places.positions)
-    # A narrow sensor sees each place in several unrelated ways, and each has to be learned.
-    looks = 1.0 if sensor.all_round else min(6.0, 360 / sensor.azimuth_deg)
-    planned = int(max(1000 * looks**0.6, 0.7 * count * looks))
-    steps = planned if steps is None else min(steps, planned)
+    places, count, looks = renderer.places, len(renderer.places.positions), _looks(renderer)
+    steps = _at_most(steps, max(1000 * looks**0.6, 0.7 * count * looks))
     renders = min(int(max(2 * count * looks**1.3, 2500 * looks**0.6)), max(count, 8 * steps))
-
+    bank, chances = _bank(renderer, np.arange(renders) % count, recorded, seed, device, progress)
+    sampler = Sampler(bank, bank.fit_grid(), places.spacing / 2, renderer.survey.sensor.all_round)
+    lesson = sampler, chances, places.positions, places.spacing, steps, seed, progress
     if device == "cpu":
-        rendered, train = _render_on_cpu(renderer, renders, seed), trainer.train
+        network = trainer.train(*lesson, journal)
     else:
         from bitloc.learning import cuda_trainer
 
-        rendered, train = _render_on_gpu(renderer, renders, seed), cuda_trainer.train
-    bank = ViewBank.collect(chain(
-        ((posed.view.points, posed.view.height, posed.T_local_level) for posed in recorded),
-        tracked(rendered, renders, "Rendering views", progress),
-    ))  # fmt: skip
-    share = min(_RECORDED_SHARE, 4 * len(recorded) / len(bank))
-    chances = np.append(np.full(len(recorded), share / len(recorded)), np.full(renders, (1 - share) / renders))
-    sampler = Sampler(bank, bank.fit_grid(), places.spacing / 2, sensor.all_round)
-    network = train(sampler, chances, places.positions, places.spacing, steps, seed, progress)
+        network = cuda_trainer.train(*lesson)
     return Proposer(sampler.grid, export(network), network.log_temperature.exp().item(), places)
 
 
-def _render_on_cpu(renderer: Renderer, renders: int, seed: int) -> Iterator[Rendered]:
-    def rendered(index: int) -> Rendered:
-        rng = np.random.default_rng([seed, 0, index])
-        pose = renderer.pose(index % len(renderer.places.positions), rng)
-        return _levelled(renderer, renderer.scan(pose, rng), pose)
+def teach_again(
+    proposer: Proposer, renderer: Renderer, taught: np.ndarray, recorded: list[PosedView], steps: int | None, seed: int,
+    progress: Progress,
+) -> Proposer:  # fmt: skip
+    """`taught` marks the renderer's places to learn. They start with the proposer's own, and new ones follow."""
+    places, count, looks = renderer.places, int(taught.sum()), _looks(renderer)
+    steps = _at_most(steps, max(200, 0.4 * count * looks))
+    # Views of other places keep the taught ones from answering for those too.
+    others = np.random.default_rng(seed).permutation(np.flatnonzero(~taught))[: count // 8]
+    chosen = np.append(np.resize(np.flatnonzero(taught), int(max(1.25 * count * looks**1.3, 400))), others)
+    bank, chances = _bank(renderer, chosen, recorded, seed, "cpu", progress)
+    sampler = Sampler(bank, proposer.grid, places.spacing / 2, renderer.survey.sensor.all_round)
+    lesson = sampler, chances, places.positions, places.spacing, steps, seed, progress
+    return replace(proposer, graph=tune(proposer.graph, proposer.temperature, taught, *lesson), places=places)
 
-    return thread_map(rendered, range(renders))
+
+def _looks(renderer: Renderer) -> float:
+    """A narrow sensor sees each place in several unrelated ways, and each has to be learned."""
+    sensor = renderer.survey.sensor
+    return 1.0 if sensor.all_round else min(6.0, 360 / sensor.azimuth_deg)
 
 
-def _render_on_gpu(renderer: Renderer, renders: int, seed: int) -> Iterator[Rendered]:
+def _at_most(limit: int | None, planned: float) -> int:
+    return int(planned) if limit is None else min(limit, int(planned))
+
+
+def _bank(
+    renderer: Renderer, places: np.ndarray, recorded: list[PosedView], seed: int, device: str, progress: Progress
+) -> tuple[ViewBank, np.ndarray]:
+    """The recorded views and a rendered one for each of `places`, and the chance of drawing each."""
+    rendered = (_render_on_cpu if device == "cpu" else _render_on_gpu)(renderer, places, seed)
+    bank = ViewBank.collect(
+        (posed.view.points, posed.view.height, posed.view.lifted(posed.T_local_level, -1))
+        for posed in chain(recorded, tracked(rendered, len(places), "Rendering views", progress))
+    )
+    share = min(_RECORDED_SHARE, 4 * len(recorded) / len(bank))
+    return bank, np.repeat([share / max(len(recorded), 1), (1 - share) / len(places)], [len(recorded), len(places)])
+
+
+def _render_on_cpu(renderer: Renderer, places: np.ndarray, seed: int) -> Iterator[PosedView]:
+    return thread_map(lambda n: renderer.view(places[n], np.random.default_rng([seed, 0, n])), range(len(places)))
+
+
+def _render_on_gpu(renderer: Renderer, places: np.ndarray, seed: int) -> Iterator[PosedView]:
     from bitloc.mapping.cuda_views import render_scans
 
-    rng = np.random.default_rng([seed, 0])
-    poses = renderer.poses(np.arange(renders) % len(renderer.places.positions), rng)
+    rng, sensor = np.random.default_rng([seed, 0]), renderer.survey.sensor
+    poses = renderer.poses(places, rng)
     scans = zip(render_scans(renderer, poses, rng), poses, strict=True)
-    return pipelined(lambda posed: _levelled(renderer, Scan(posed[0]), posed[1]), scans)
-
-
-def _levelled(renderer: Renderer, scan: Scan, T_local_sensor: np.ndarray) -> Rendered:
-    """By the code that real scans go through, so that the network learns its mistakes too."""
-    view = renderer.survey.sensor.view(scan)
-    return view.points, view.height, T_local_sensor @ view.T_level_sensor.T
+    return thread_map(lambda posed: PosedView.of(Scan(posed[0]), sensor, posed[1]), scans, FEW_THREADS)

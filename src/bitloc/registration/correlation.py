@@ -5,6 +5,7 @@ point at eight shifts along x, and eight loads at all 64 shifts of the window.
 """
 
 import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numba
@@ -13,7 +14,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from bitloc.jit import inline, kernel
-from bitloc.registration.surfels import FLAT, NORMAL_UNIT, THICKNESS
+from bitloc.registration.surfels import traits
 
 WINDOW = 8
 HEADINGS = 90
@@ -30,30 +31,40 @@ class Field(NamedTuple):
     step: float
 
 
-def make_field(points: np.ndarray, surfels: np.ndarray, step: float) -> Field:
-    # Walls say most about where a scan is, foliage less, and floors and ceilings next to nothing.
-    upright = abs(surfels[:, 5] * NORMAL_UNIT) < 0.75
-    peaks = np.where(
-        upright, np.where(surfels[:, THICKNESS] <= FLAT, 1.0, 0.8), np.where(surfels[:, THICKNESS] <= FLAT, 0.3, 0.6)
-    )
-    return paint_field(points, peaks, step)
+Parts = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
+
+
+def make_field(parts: Parts, extent: np.ndarray, step: float) -> Field:
+    """For surfels that come in parts, each of centroids and surfels, so that a large map is never unpacked at once."""
+    return _paint(lambda: ((points, _worth(surfels)) for points, surfels in parts()), extent, step)
 
 
 def paint_field(points: np.ndarray, peaks: np.ndarray, step: float) -> Field:
     """For points with x, y, z >= 0, each worth from 0 to 1."""
-    cells = points / (step, step, step * _LAYER_STEPS)
-    high = cells.max(axis=0).astype(int) + 2
-    directory = np.zeros((high[2] + 1, high[1] // _TILE + 1, high[0] // _TILE + 1), np.int32)
-    count = _splat(cells, peaks * PEAK, directory, np.zeros(0, np.uint8))
+    return _paint(lambda: [(points, peaks)], points.max(axis=0), step)
+
+
+def _worth(surfels: np.ndarray) -> np.ndarray:
+    """Walls say most about where a scan is, foliage less, and floors and ceilings next to nothing."""
+    normals, flat, _ = traits(surfels)
+    return np.where(normals[:, 2] < 0.75, np.where(flat, 1.0, 0.8), np.where(flat, 0.3, 0.6))
+
+
+def _paint(parts: Parts, extent: np.ndarray, step: float) -> Field:
+    cell = np.array([step, step, step * _LAYER_STEPS])
+    high = (extent / cell).astype(int) + 2
+    directory, count = np.zeros((high[2] + 1, high[1] // _TILE + 1, high[0] // _TILE + 1), np.int32), 0
+    for points, peaks in parts():
+        count = _splat(points / cell, peaks * PEAK, directory, np.zeros(0, np.uint8), count)
     tiles = np.zeros((count + 1) * _ROW * _ROW, np.uint8)
-    _splat(cells, peaks * PEAK, directory, tiles)
+    for points, peaks in parts():
+        _splat(points / cell, peaks * PEAK, directory, tiles, count)
     return Field(directory, tiles, float(step))
 
 
 @kernel
-def _splat(cells: np.ndarray, peaks: np.ndarray, directory: np.ndarray, tiles: np.ndarray) -> int:
+def _splat(cells: np.ndarray, peaks: np.ndarray, directory: np.ndarray, tiles: np.ndarray, count: int) -> int:
     """Number the tiles that the surfels touch and, when given `tiles`, paint each surfel as a blob."""
-    count = 0
     for s in range(len(cells)):
         x, y, z = cells[s, 0], cells[s, 1], cells[s, 2]
         for k in range(max(0, math.floor(z - 0.5)), math.floor(z + 0.5) + 1):

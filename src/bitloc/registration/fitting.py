@@ -7,8 +7,8 @@ import numpy as np
 from bitloc.geometry.planes import add_moments, fit_plane
 from bitloc.geometry.voxels import find_slot, key_cells, table_size, voxel_key
 from bitloc.jit import kernel
-from bitloc.registration.bricks import brick_order, index_bricks, pack_cells, voxel_at
-from bitloc.registration.surfels import FLAT, OFFSET_UNIT, OPACITY, OPAQUE, THICKNESS, THICKNESS_UNIT
+from bitloc.registration.bricks import Tiles, brick_order, voxel_at
+from bitloc.registration.surfels import FLAT, pack
 
 
 class VoxelMeans:
@@ -56,10 +56,8 @@ def fit_surfels(points: np.ndarray, weights: np.ndarray, voxel: float) -> tuple[
     cells = merged.cells()
     order = brick_order(cells)
     cells, means, totals = cells[order], means[order], totals[order]
-    index = index_bricks(*pack_cells(cells))
-    surfels = np.zeros((len(cells), 8), np.int8)
-    surfels[:, :3] = np.rint((means / voxel - cells - 0.5) / OFFSET_UNIT)
-    _fit(*index, cells, points * (1 / voxel), weights, surfels)
+    tiles, surfels = Tiles.of(cells), np.empty(len(cells), np.uint32)
+    _fit(tiles.directory(), tiles.pages, tiles.bricks, cells, means / voxel - cells, points * (1 / voxel), weights, surfels)
     return cells, surfels, totals
 
 
@@ -88,9 +86,9 @@ def _accumulate(
 @kernel
 def _fit(
     directory: np.ndarray, pages: np.ndarray, bricks: np.ndarray,
-    cells: np.ndarray, points: np.ndarray, weights: np.ndarray, surfels: np.ndarray,
+    cells: np.ndarray, offsets: np.ndarray, points: np.ndarray, weights: np.ndarray, surfels: np.ndarray,
 ) -> None:  # fmt: skip
-    """Fill in normals and thicknesses, widening the neighbourhood until its points spread in two directions."""
+    """Fill in the surfels, widening the neighbourhood until its points spread in two directions."""
     moments = np.zeros((len(cells), 10), np.float32)
     for p in range(len(points)):
         i, j, k = math.floor(points[p, 0]), math.floor(points[p, 1]), math.floor(points[p, 2])
@@ -113,16 +111,8 @@ def _fit(
             nx, ny, nz, thickness, width = fit_plane(sums)
             if found >= 5 and width > 0.35:
                 break
-            thickness = max(thickness, (FLAT + 1) * THICKNESS_UNIT)
-        # Normals are kept to 1/32, which costs a degree and saves a fifth of the file. Their sign is arbitrary.
-        scale = math.copysign(31.0, nx + 2 * ny + 4 * nz)
-        surfels[s, 3], surfels[s, 4], surfels[s, 5] = (
-            4 * round(nx * scale),
-            4 * round(ny * scale),
-            4 * round(nz * scale),
-        )
-        surfels[s, THICKNESS] = min(round(thickness / THICKNESS_UNIT), 32)
-        surfels[s, OPACITY] = OPAQUE
+            thickness = max(thickness, 1.05 * FLAT)
+        surfels[s] = pack(offsets[s], nx, ny, nz, thickness)
 
 
 @kernel

@@ -17,10 +17,10 @@ from bitloc.registration.equations import (
 )
 from bitloc.registration.solver import NOTHING_HELD, solve
 from bitloc.registration.steps import take_step, travel
-from bitloc.registration.surfels import FLAT, NORMAL_UNIT, THICKNESS, SurfelGrid, nearest_surfel
+from bitloc.registration.surfels import FLAT, SurfelGrid, nearest_surfel, normal_of, thickness_of
 
-_TILT_PER_THICKNESS = DOUBTFUL_TILT / 600  # of a surfel, squared
-FLAT_TILT = _TILT_PER_THICKNESS * (FLAT + 0.5) ** 2
+_TILT_PER_THICKNESS = DOUBTFUL_TILT / 0.383**2  # of a surfel in voxels, squared
+FLAT_TILT = _TILT_PER_THICKNESS * FLAT**2
 """A match with less rests on a plane, rather than on foliage, a pole or an edge."""
 _DAMPING = 1e-3
 
@@ -45,8 +45,8 @@ def match(grid: SurfelGrid, points: np.ndarray, phases: np.ndarray, pose: np.nda
         lever = lever_of(pose, motion, row_at(points, p, 0), phases[p])
         x, y, z = scaled(plus(lever, position, 1.0), 1 / voxel)
         s, dx, dy, dz = nearest_surfel(directory, pages, bricks, surfels, x, y, z)
-        at = np.uint64(max(s, 0))
-        normal, tilt = scaled(row_at(surfels, at, 3), NORMAL_UNIT), _TILT_PER_THICKNESS * surfels[at, THICKNESS] ** 2
+        surfel = surfels[np.uint64(max(s, 0))]
+        normal, tilt = normal_of(surfel), _TILT_PER_THICKNESS * thickness_of(surfel) ** 2
         put_match(matches, p, lever, normal, scaled((dx, dy, dz), voxel), tilt, s, s >= 0)
     return matches
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from bitloc.jit import inline, kernel
 from bitloc.registration.bricks import brick_at, page_at, voxel_at, voxel_in
-from bitloc.registration.surfels import FLAT, NORMAL_UNIT, OFFSET_UNIT, OPACITY, OPAQUE, THICKNESS, SurfelGrid
+from bitloc.registration.surfels import FLAT, SurfelGrid, normal_of, offset_of, opacity_of, thickness_of
 
 Vector = tuple[float, float, float]
 
@@ -39,11 +39,10 @@ def _next_surfel(
         )
         s = voxel_in(bricks, brick, i, j, k)
         if s >= 0:
-            x = i + 0.5 + surfels[s, 0] * OFFSET_UNIT - ox
-            y = j + 0.5 + surfels[s, 1] * OFFSET_UNIT - oy
-            z = k + 0.5 + surfels[s, 2] * OFFSET_UNIT - oz
-            if surfels[s, THICKNESS] <= FLAT:
-                nx, ny, nz = surfels[s, 3], surfels[s, 4], surfels[s, 5]
+            x, y, z = offset_of(surfels[s])
+            x, y, z = x + i - ox, y + j - oy, z + k - oz
+            if thickness_of(surfels[s]) < FLAT:
+                nx, ny, nz = normal_of(surfels[s])
                 hit = (nx * x + ny * y + nz * z) / (nx * dx + ny * dy + nz * dz)
                 if t - 0.5 <= hit <= leave + 0.5:
                     return s, hit, leave
@@ -71,8 +70,9 @@ def count_rays(grid: SurfelGrid, origin: np.ndarray, points: np.ndarray, counts:
         s, hit, t = _next_surfel(directory, pages, bricks, surfels, start, direction, 0.0, length - 2)
         while s >= 0:
             # A ray that ends on the surfel's own plane only grazed it.
-            beyond = (length - hit) * abs(surfels[s, 3] * dx + surfels[s, 4] * dy + surfels[s, 5] * dz) * NORMAL_UNIT
-            if beyond > 1 or (surfels[s, THICKNESS] > FLAT and length - hit > 2):
+            nx, ny, nz = normal_of(surfels[s])
+            beyond = (length - hit) * abs(nx * dx + ny * dy + nz * dz)
+            if beyond > 1 or (thickness_of(surfels[s]) > FLAT and length - hit > 2):
                 counts[s, 1] += 1
             s, hit, t = _next_surfel(directory, pages, bricks, surfels, start, direction, t, length - 2)
 
@@ -88,7 +88,7 @@ def cast(
         s, hit, t = _next_surfel(directory, pages, bricks, surfels, start, direction, t, max_range / voxel)
         if s < 0:
             return np.inf
-        light *= 1 - surfels[s, OPACITY] / OPAQUE
+        light *= 1 - opacity_of(surfels[s])
         if light <= draw:
             return hit * voxel
 

@@ -1,21 +1,25 @@
-"""The surface map: at most one small oriented patch (a surfel) in each voxel, eight bytes apiece."""
+"""The surface map: at most one small oriented patch (a surfel) in each voxel, four bytes apiece.
+
+From its lowest bit, a surfel holds:
+
+- its centroid within the voxel, in 4 bits an axis;
+- its normal, as a point of the upper half of an octahedron, in 6 bits an axis;
+- its thickness, the deviation of the surface about its plane, in 4 bits;
+- its opacity, the chance that a ray which meets it ends there, in 4 bits.
+"""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from bitloc.jit import inline, popcount
-from bitloc.registration.bricks import brick_at, index_bricks, page_at
+from bitloc.jit import inline, kernel, popcount
+from bitloc.registration.bricks import brick_at, mask_of, page_at
 
-# A surfel's signed bytes: its centroid's offset from the voxel's centre in 1/32 voxels, its normal times 124, then
-THICKNESS = 6  # the deviation of the surface about its plane, in 1/64 voxels
-OPACITY = 7  # the chance, in 1/15, that a ray which meets it ends there
-OFFSET_UNIT = 1 / 32
-NORMAL_UNIT = 1 / 124
-THICKNESS_UNIT = 1 / 64
-OPAQUE = 15
-FLAT = 12  # the greatest THICKNESS at which a surfel is taken as a plane rather than as foliage, a pole or an edge
+FLAT = 0.195
+"""The greatest thickness, in voxels, at which a surfel is a plane rather than foliage, a pole or an edge."""
+_THICKNESS_STEP = FLAT / 6
+_OPAQUE = 15
 
 
 class SurfelGrid(NamedTuple):
@@ -25,16 +29,67 @@ class SurfelGrid(NamedTuple):
     pages: np.ndarray
     bricks: np.ndarray
     surfels: np.ndarray
-    """(N, 8) int8."""
+    """(N,) uint32."""
     voxel: float
 
 
-def make_grid(corners: np.ndarray, masks: np.ndarray, surfels: np.ndarray, voxel: float) -> SurfelGrid:
-    return SurfelGrid(*index_bricks(corners, masks), np.require(surfels, np.int8, ["C", "W"]), float(voxel))
+@inline
+def pack(centroid: np.ndarray, x: float, y: float, z: float, thickness: float) -> int:
+    """An opaque surfel with the normal (x, y, z). The centroid is from the voxel's corner. Units: voxels."""
+    surfel = _OPAQUE << 28 | min(int(thickness / _THICKNESS_STEP), 15) << 24
+    for axis in range(3):
+        surfel |= min(max(int(16 * centroid[axis]), 0), 15) << 4 * axis
+    scale = math.copysign(31 / (abs(x) + abs(y) + abs(z)), z)
+    return surfel | (round((x + y) * scale) + 31) << 12 | (round((x - y) * scale) + 31) << 18
 
 
+@inline
+def offset_of(surfel: int) -> tuple[float, float, float]:
+    """The centroid, in voxels from the voxel's corner."""
+    return ((surfel & 15) + 0.5) / 16, ((surfel >> 4 & 15) + 0.5) / 16, ((surfel >> 8 & 15) + 0.5) / 16
+
+
+@inline
+def normal_of(surfel: int) -> tuple[float, float, float]:
+    """A unit vector that never points down."""
+    u, v = (surfel >> 12 & 63) - 31.0, (surfel >> 18 & 63) - 31.0
+    x, y, z = u + v, u - v, 62 - abs(u + v) - abs(u - v)
+    scale = 1 / math.sqrt(x * x + y * y + z * z)
+    return x * scale, y * scale, z * scale
+
+
+@inline
+def thickness_of(surfel: int) -> float:
+    return ((surfel >> 24 & 15) + 0.5) * _THICKNESS_STEP
+
+
+@inline
+def opacity_of(surfel: int) -> float:
+    return (surfel >> 28) / _OPAQUE
+
+
+def with_opacities(surfels: np.ndarray, opacities: np.ndarray | float) -> np.ndarray:
+    return surfels & np.uint32(0x0FFFFFFF) | np.rint(_OPAQUE * opacities).astype(np.uint32) << np.uint32(28)
+
+
+@kernel
 def centroids(cells: np.ndarray, surfels: np.ndarray, voxel: float) -> np.ndarray:
-    return (cells + 0.5 + surfels[:, :3] * OFFSET_UNIT) * voxel
+    points = np.empty((len(cells), 3))
+    for s in range(len(cells)):
+        for axis, offset in enumerate(offset_of(surfels[s])):
+            points[s, axis] = (cells[s, axis] + offset) * voxel
+    return points
+
+
+@kernel
+def traits(surfels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(N, 3) normals, which surfels are flat, and their opacities."""
+    normals, flat = np.empty((len(surfels), 3), np.float32), np.empty(len(surfels), np.bool_)
+    opacities = np.empty(len(surfels), np.float32)
+    for s, surfel in enumerate(surfels):
+        normals[s, 0], normals[s, 1], normals[s, 2] = normal_of(surfel)
+        flat[s], opacities[s] = thickness_of(surfel) < FLAT, opacity_of(surfel)
+    return normals, flat, opacities
 
 
 @inline
@@ -50,15 +105,14 @@ def nearest_surfel(
                 brick = brick_at(pages, page_at(directory, i, j, k), i, j, k)
                 # The part of the 2×2×2 block that lies in this brick, as a mask.
                 window = (0x0001000100010001 * _row_bits(low_k - k) * 0x1111) & _plane_bits(low_j - j, low_i - i)
-                mask = bricks[brick, 0]
+                mask = mask_of(bricks, brick)
                 rest = mask & np.uint64(window)
                 while rest:
                     below = (rest - np.uint64(1)) & ~rest
                     rest &= rest - np.uint64(1)
-                    bit, s = popcount(below), bricks[brick, 1] + np.uint64(popcount(mask & below))
-                    dx = x - (i + (bit >> 4) + 0.5) - surfels[s, 0] * OFFSET_UNIT
-                    dy = y - (j + (bit >> 2 & 3) + 0.5) - surfels[s, 1] * OFFSET_UNIT
-                    dz = z - (k + (bit & 3) + 0.5) - surfels[s, 2] * OFFSET_UNIT
+                    bit, s = popcount(below), np.uint64(bricks[brick, 2]) + np.uint64(popcount(mask & below))
+                    a, b, c = offset_of(surfels[s])
+                    dx, dy, dz = x - (i + (bit >> 4)) - a, y - (j + (bit >> 2 & 3)) - b, z - (k + (bit & 3)) - c
                     distance = dx * dx + dy * dy + dz * dz
                     if distance < least:
                         best, least, best_x, best_y, best_z = int(np.int64(s)), distance, dx, dy, dz

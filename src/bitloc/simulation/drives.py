@@ -28,7 +28,7 @@ _DROPOUT = 0.02
 class SimulatedDrive:
     """Scans that are cast when asked for, the same every time. `trajectory` holds the true poses."""
 
-    stamps_assumed = False
+    stamps_assumed = deskewed = False
 
     def __init__(self, scene: Scene, sensor: Sensor, spacing: float, reverse: bool, skew: bool, seed: tuple[int, int]):
         self.scene, self.sensor, self._reverse, self._skew, self._seed = scene, sensor, reverse, skew, seed

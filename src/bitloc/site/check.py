@@ -9,9 +9,18 @@ class Tally:
     views: int
     right: int
     wrong: int
-    network_median_m: float
-    network_top5_share: float
-    """With one of the network's best five hypotheses within 5 m."""
+    network_median_m: float | None
+    network_top5_share: float | None
+    """With one of the network's best five hypotheses within 5 m. Both are None in a map-only site."""
+
+    def __str__(self) -> str:
+        result = f"{self.right} of {self.views} right, {self.wrong} wrong"
+        if self.network_median_m is None:
+            return f"{result}, given a hint."
+        return (
+            f"{result}. Network alone: median error {self.network_median_m:.2f} m, "
+            f"best of five within 5 m for {self.network_top5_share:.0%}."
+        )
 
 
 @dataclass(frozen=True)
@@ -27,8 +36,8 @@ class WeakSpot:
 @dataclass(frozen=True)
 class SelfCheck:
     route_m: float
-    scans: Tally
-    """Recorded scans that neither the network nor the map that they were tried on had seen."""
+    scans: Tally | None
+    """Recorded scans that neither the network nor the map that they were tried on had seen. A bare map has none."""
     rendered: Tally
     """Fresh views from on and beside the route, at any heading."""
     weak_spots: tuple[WeakSpot, ...]
@@ -36,22 +45,21 @@ class SelfCheck:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "SelfCheck":
         spots = tuple(WeakSpot(**{**spot, "position": tuple(spot["position"])}) for spot in data["weak_spots"])
-        return cls(data["route_m"], Tally(**data["scans"]), Tally(**data["rendered"]), spots)
+        return cls(data["route_m"], data["scans"] and Tally(**data["scans"]), Tally(**data["rendered"]), spots)
 
     @property
     def grade(self) -> str:
-        share = self.scans.right / max(self.scans.views, 1)
-        if self.scans.wrong or self.rendered.wrong:
+        tally = self.scans or self.rendered
+        share = tally.right / max(tally.views, 1)
+        if tally.wrong or self.rendered.wrong:
             return "unsafe"
         return "good" if share >= 0.95 else "fair" if share >= 0.7 else "poor"
 
     def __str__(self) -> str:
-        lines = [f"Self-check of {self.route_m:,.0f} m of route: {self.grade}."]
-        for name, tally in (("Held-out scans", self.scans), ("Rendered views beside the route", self.rendered)):
-            lines.append(
-                f"  {name}: {tally.right} of {tally.views} right, {tally.wrong} wrong. Network alone: median error "
-                f"{tally.network_median_m:.2f} m, best of five within 5 m for {tally.network_top5_share:.0%}."
-            )
+        subject = f"{self.route_m:,.0f} m of route" if self.scans else "a map, on rendered views alone"
+        lines = [f"Self-check of {subject}: {self.grade}."]
+        tallies = (("Held-out scans", self.scans), ("Rendered views", self.rendered))
+        lines += [f"  {name}: {tally}" for name, tally in tallies if tally]
         for spot in self.weak_spots[:8]:
             where = ", ".join(f"{value:.1f}" for value in spot.position)
             lines.append(
@@ -60,9 +68,7 @@ class SelfCheck:
         if len(self.weak_spots) > 8:
             lines.append(f"  {len(self.weak_spots) - 8} more weak spots are listed in site.json.")
         if self.grade == "unsafe":
-            lines.append(
-                "  A wrong pose most often means that the given poses put one place in two positions. Check them."
-            )
+            lines.append("  A wrong pose most often means that the map has one place in two positions. Check its poses.")
         elif self.grade == "poor":
-            lines.append("  Unless the site is bare or repeats itself, check the poses' frame and clock.")
+            lines.append("  Unless the site is bare or repeats itself, check that its surfaces are not doubled.")
         return "\n".join(lines)

@@ -5,14 +5,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bitloc.geometry.poses import yaw_of, yaw_rotation
+from bitloc.geometry.poses import levelling_rotation, make_pose, yaw_of, yaw_rotation
 from bitloc.geometry.scan import Scan
+from bitloc.geometry.voxels import thin
+from bitloc.registration.correlation import HEADINGS, WINDOW, search
+from bitloc.registration.steps import best_distinct
 from bitloc.registration.surface_map import SurfaceMap
 from bitloc.site import verdict
 from bitloc.site.calibration import Calibration
 from bitloc.site.candidates import Candidate, Matcher, by_fit
 from bitloc.site.challenge import challenge
 from bitloc.site.estimate import Estimate, State
+from bitloc.site.places import Places
 from bitloc.site.proposer import Proposer
 from bitloc.site.region import EVERYWHERE, Region
 from bitloc.site.sample import Sample
@@ -38,7 +42,9 @@ QUICK, THOROUGH = Effort(8, 2, 10, 4, 3, 0), Effort(32, 12, 48, 14, 6, 3)
 class Finder:
     sensor: SensorProfile
     surfaces: SurfaceMap
-    proposer: Proposer
+    places: Places
+    proposer: Proposer | None
+    """None in a map-only site, which tries every place of a region instead."""
     calibration: Calibration
 
     def locate(self, scan: Scan, region: Region = EVERYWHERE) -> Estimate:
@@ -51,6 +57,21 @@ class Finder:
     def matcher(self, view: View) -> Matcher:
         return Matcher(self.surfaces, self.calibration.tolerance, Sample(view, self.sensor.scale))
 
+    def proposals(self, view: View, count: int, region: Region = EVERYWHERE) -> np.ndarray:
+        """T_local_level, best first."""
+        places = self.places
+        allowed = None if region is EVERYWHERE else region.holds(places.positions, 2 * places.spacing)
+        if self.proposer:
+            return view.lifted(self.proposer.propose(view, count, allowed)[0])
+        field, numbers = self.surfaces.field, np.arange(len(places.positions))[allowed].ravel()
+        # A window forgives a shift on the plan, but not one in height.
+        flattened = places.positions[numbers] * (1, 1, WINDOW / 2)
+        numbers = numbers[thin(flattened, field.step * WINDOW / 2, 0.0, np.inf, len(numbers))]
+        turns = np.array([levelling_rotation(up).T for up in places.ups[numbers]]).reshape(-1, 3, 3)
+        starts = view.lifted(make_pose(turns, places.positions[numbers]))
+        poses, quality = search(field, Sample(view, self.sensor.scale).structure, starts, HEADINGS // 2, 2)
+        return poses[best_distinct(poses, quality, 2 * field.step, 10.0, count, 0.0)]
+
 
 @dataclass(frozen=True, eq=False)
 class Query:
@@ -62,11 +83,6 @@ class Query:
     matcher: Matcher
     region: Region
 
-    def proposals(self, count: int, view: View | None = None) -> np.ndarray:
-        proposer, region = self.finder.proposer, self.region
-        allowed = None if region is EVERYWHERE else region.holds(proposer.places.positions, 2 * proposer.places.spacing)
-        return proposer.propose(view or self.view, count, allowed)[0]
-
     def locate(self, known: Sequence[Candidate] = ()) -> tuple[Estimate, list[Candidate]]:
         """The estimate, and every candidate, best first, `known` ones included.
 
@@ -75,8 +91,10 @@ class Query:
         matcher, region, finder, found = self.matcher, self.region, self.finder, self.region.keep(list(known))
         if len(matcher.sample.scored) < verdict.MIN_POINTS:
             return Estimate(State.SEARCHING, reason=verdict.TOO_LITTLE), found
+        if finder.proposer is None and region is EVERYWHERE:
+            return Estimate(State.SEARCHING, reason=verdict.NO_NETWORK), found
         for effort in (QUICK, THOROUGH):
-            hypotheses = self.proposals(effort.hypotheses)
+            hypotheses = finder.proposals(self.view, effort.hypotheses, region)
             if effort is THOROUGH:
                 hypotheses = np.vstack([hypotheses, self._levelled_otherwise(hypotheses)])
             seeds = matcher.seeds(hypotheses, effort.at_any_heading, effort.seeds)
@@ -97,6 +115,6 @@ class Query:
             mapped = calibration.poses[calibration.nearest(pose, sensor.all_round, 1)[0]]
             pose[:3, :3], pose[2, 3] = yaw_rotation(yaw_of(pose) - yaw_of(mapped)) @ mapped[:3, :3], mapped[2, 3]
         mounted = sensor.view(self.scan, level=False)
-        upright = np.vstack([best, self.proposals(QUICK.hypotheses, mounted)])
+        upright = np.vstack([best, self.finder.proposals(mounted, QUICK.hypotheses, self.region)])
         upright[:, :3, :3] = yaw_rotation(yaw_of(upright)) @ mounted.R_level_sensor @ self.view.R_level_sensor.T
         return np.vstack([as_mapped, upright])

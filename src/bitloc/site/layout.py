@@ -4,10 +4,13 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from bitloc.engine.graph import Graph
 from bitloc.geometry.polar import PolarGrid
-from bitloc.registration.bricks import voxel_count
+from bitloc.geometry.poses import make_pose
+from bitloc.geometry.trajectory import Trajectory
+from bitloc.registration.bricks import Tiles
 from bitloc.registration.surface_map import Layer, SurfaceMap
 from bitloc.site.calibration import Calibration
 from bitloc.site.finder import Finder
@@ -21,59 +24,91 @@ _CALIBRATION_SHAPES = {"poses": (4, 4), "impostors": (4, 4), "impostor_fits": ()
 
 
 def take_apart(finder: Finder) -> tuple[dict[str, Any], dict[str, Arrays]]:
-    surfaces, proposer, calibration = finder.surfaces, finder.proposer, finder.calibration
-    graph, weights = proposer.graph.to_parts()
-    description = {
-        "sensor": asdict(finder.sensor),
-        "map": {"fine": surfaces.fine.voxel, "coarse": surfaces.coarse.voxel, "search_step": surfaces.search_step},
-        "network": {"image": asdict(proposer.grid), "graph": graph, "temperature": proposer.temperature},
-        "place_spacing": proposer.places.spacing,
-        "calibration": {name: getattr(calibration, name) for name in _CALIBRATION_NUMBERS},
-    }
-    layers = {}
-    for name, layer in (("fine", surfaces.fine), ("coarse", surfaces.coarse)):
-        # Like beside like, and bricks as steps from the one before, compress best.
-        layers[f"{name}.steps"] = np.diff(layer.corners, axis=0, prepend=0).T.astype(np.int32)
-        layers[f"{name}.masks"], layers[f"{name}.surfels"] = layer.masks, layer.surfels.T
-    places = {"positions": proposer.places.positions, "ups": proposer.places.ups}
-    places |= {name: getattr(calibration, name) for name in _CALIBRATION_SHAPES}
-    return description, {"map": layers, "network": weights, "places": places}
+    description = {"sensor": asdict(finder.sensor)}
+    places = place_arrays(finder.places) | calibration_arrays(finder.calibration)
+    parts = {"map": surface_arrays(finder.surfaces), "places": places}
+    if finder.proposer:
+        description["network"], parts["network"] = network_parts(finder.proposer)
+    return description, parts
 
 
 def put_together(description: dict[str, Any], parts: dict[str, Arrays], threads: int) -> Finder:
     """Raises ValueError where sizes disagree, since the kernels check no bounds."""
-    sizes, network, arrays = description["map"], description["network"], parts["places"]
-    fine, coarse = (_layer(parts["map"], name, float(sizes[name])) for name in ("fine", "coarse"))
-    places = Places(_floats(arrays["positions"], 3), _floats(arrays["ups"], 3), float(description["place_spacing"]))
-    graph = Graph.from_parts(network["graph"], parts["network"])
-    numbers: dict[str, Any] = {name: float(description["calibration"][name]) for name in _CALIBRATION_NUMBERS}
-    tables: dict[str, Any] = {name: _floats(arrays[name], *shape) for name, shape in _CALIBRATION_SHAPES.items()}
+    places = places_of(parts["places"])
+    proposer = proposer_of(description["network"], parts["network"], places, threads) if "network" in parts else None
+    sensor, calibration = sensor_of(description["sensor"]), calibration_of(parts["places"])
+    return Finder(sensor, surfaces_of(parts["map"]), places, proposer, calibration)
 
+
+def sensor_of(fields: dict[str, Any]) -> SensorProfile:
+    return SensorProfile(**_with_tuples(fields))
+
+
+def network_parts(proposer: Proposer) -> tuple[dict[str, Any], Arrays]:
+    graph, weights = proposer.graph.to_parts()
+    return {"image": asdict(proposer.grid), "graph": graph, "temperature": proposer.temperature}, weights
+
+
+def proposer_of(network: dict[str, Any], weights: Arrays, places: Places, threads: int = 1) -> Proposer:
+    graph, count = Graph.from_parts(network["graph"], weights), len(places.positions)
     _, rows, outputs = graph.shapes()[graph.operations[-1].target]
-    count = len(places.positions)
-    if not 0 < count == len(places.ups) or (outputs != count if rows > 1 else outputs % count):
+    if outputs != count if rows > 1 else outputs % count:
         raise ValueError("its network and its places differ in size")
-    if {len(table) for table in tables.values()} != {max(1, len(tables["poses"]))}:
+    return Proposer(PolarGrid(**_with_tuples(network["image"])), graph, float(network["temperature"]), places, threads)
+
+
+def place_arrays(places: Places) -> Arrays:
+    return {"positions": places.positions, "ups": places.ups, "spacing": np.array([places.spacing])}
+
+
+def places_of(arrays: Arrays) -> Places:
+    places = Places(_floats(arrays["positions"], 3), _floats(arrays["ups"], 3), float(arrays["spacing"][0]))
+    if not 0 < len(places.positions) == len(places.ups):
+        raise ValueError("its places do not add up")
+    return places
+
+
+def calibration_arrays(calibration: Calibration) -> Arrays:
+    numbers = np.array([getattr(calibration, name) for name in _CALIBRATION_NUMBERS])
+    return {"numbers": numbers} | {name: getattr(calibration, name) for name in _CALIBRATION_SHAPES}
+
+
+def calibration_of(arrays: Arrays) -> Calibration:
+    fields: dict[str, Any] = {name: _floats(arrays[name], *shape) for name, shape in _CALIBRATION_SHAPES.items()}
+    if {len(table) for table in fields.values()} != {max(1, len(fields["poses"]))}:
         raise ValueError("its look-alike tables differ in size")
-    return Finder(
-        SensorProfile(**_with_tuples(description["sensor"])),
-        SurfaceMap(fine, coarse, float(sizes["search_step"])),
-        Proposer(PolarGrid(**_with_tuples(network["image"])), graph, float(network["temperature"]), places, threads),
-        Calibration(**numbers, **tables),
-    )
+    return Calibration(**dict(zip(_CALIBRATION_NUMBERS, arrays["numbers"].tolist(), strict=True)), **fields)
+
+
+def trajectory_arrays(trajectory: Trajectory) -> Arrays:
+    turns = Rotation.from_matrix(trajectory.poses[:, :3, :3]).as_quat()
+    return {"stamps": trajectory.stamps, "positions": trajectory.poses[:, :3, 3], "quat_xyzw": turns}
+
+
+def trajectory_of(arrays: Arrays) -> Trajectory:
+    turns = Rotation.from_quat(_floats(arrays["quat_xyzw"], 4)).as_matrix()
+    return Trajectory(_floats(arrays["stamps"]), make_pose(turns, arrays["positions"]))
+
+
+def surface_arrays(surfaces: SurfaceMap) -> Arrays:
+    arrays = {"sizes": np.array([surfaces.fine.voxel, surfaces.coarse.voxel, surfaces.search_step])}
+    for name, layer in (("fine", surfaces.fine), ("coarse", surfaces.coarse)):
+        arrays |= {f"{name}.{key}": array for key, array in (*layer.tiles._asdict().items(), ("surfels", layer.surfels))}
+    return arrays
+
+
+def surfaces_of(arrays: Arrays) -> SurfaceMap:
+    fine, coarse, search_step = arrays["sizes"].tolist()
+    if not (fine > 0 and coarse > 0 and search_step > 0):
+        raise ValueError("its map has no size")
+    return SurfaceMap(_layer(arrays, "fine", fine), _layer(arrays, "coarse", coarse), search_step)
 
 
 def _layer(arrays: Arrays, name: str, voxel: float) -> Layer:
-    corners, masks = np.cumsum(arrays[f"{name}.steps"].T, axis=0), arrays[f"{name}.masks"].astype(np.uint64)
-    surfels = np.ascontiguousarray(arrays[f"{name}.surfels"].T, np.int8)
-    if (
-        corners.shape != (len(masks), 3)
-        or corners.min() < 0
-        or surfels.shape != (voxel_count(masks), 8)
-        or not voxel > 0
-    ):
+    tiles, surfels = Tiles(*(arrays[f"{name}.{key}"] for key in Tiles._fields)), arrays[f"{name}.surfels"]
+    if surfels.dtype != np.uint32 or surfels.ndim != 1 or not tiles.adds_up(len(surfels)):
         raise ValueError(f"its {name} map does not add up")
-    return Layer(corners.astype(np.int32), masks, surfels, voxel)
+    return Layer(tiles, surfels, voxel)
 
 
 def _floats(array: np.ndarray, *shape: int) -> np.ndarray:

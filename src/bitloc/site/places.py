@@ -2,11 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from scipy.spatial import KDTree
 
+from bitloc.engine.cpu import SPAN
 from bitloc.jit import inline, kernel
 
+GROUP = SPAN
+"""Places are numbered so that each run of this many lies close together, and can be scored on its own."""
 _POOL_PER_HYPOTHESIS = 12
 
 
@@ -18,19 +23,31 @@ class Places:
     """(P, 3) the normal of the ground there, which is what a scan levels itself on."""
     spacing: float
 
+    @classmethod
+    def grouped(cls, positions: np.ndarray, ups: np.ndarray, spacing: float) -> "Places":
+        """In strips eight places wide, so that a group is about square."""
+        order = np.lexsort((positions[:, 0], np.floor(positions[:, 1] / (8 * spacing))))
+        return cls(positions[order], ups[order] / np.linalg.norm(ups[order], axis=1, keepdims=True), spacing)
+
+    @cached_property
+    def tree(self) -> KDTree:
+        return KDTree(self.positions)
+
     def decode(
-        self, sums: np.ndarray, temperature: float, count: int, allowed: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+        self, sums: np.ndarray, temperature: float, count: int, allowed: np.ndarray | None = None,
+        numbers: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
         """Up to `count` separate poses T_local_level and their probabilities, from (headings, P) network sums.
 
-        Row j of the sums stands for a heading of −j / headings of a turn.
+        Row j of the sums stands for a heading of −j / headings of a turn. If the sums are of only some places,
+        `numbers` says which, and `allowed` is of those.
         """
         best = sums.max(axis=0)
         pool = np.arange(len(best)) if allowed is None else np.flatnonzero(allowed)
         if len(pool) > (size := self.pool_size(count)):
             pool = pool[np.argpartition(best[pool], -size)[-size:]]
         pool = pool[np.argsort(-best[pool], kind="stable")]
-        return self.gather(sums, pool, pool, temperature, count)
+        return self.gather(sums, pool, pool if numbers is None else numbers[pool], temperature, count)
 
     def pool_size(self, count: int) -> int:
         """How many of the best places go into `count` poses."""

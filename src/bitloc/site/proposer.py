@@ -10,7 +10,7 @@ import numpy as np
 from bitloc.engine.cpu import CpuEngine
 from bitloc.engine.graph import Graph
 from bitloc.geometry.polar import PolarGrid
-from bitloc.site.places import Places, no_poses
+from bitloc.site.places import GROUP, Places, no_poses
 from bitloc.site.sensor import View
 
 if TYPE_CHECKING:
@@ -39,14 +39,25 @@ class Proposer:
 
         return CudaProposals(self.graph, self.grid, self.places, self.temperature)
 
-    def sums(self, view: View) -> np.ndarray:
-        """(headings, places), from the CPU: on a GPU they never leave the device."""
-        return self._by_heading(self.engine.run(self.grid.image(view.points, view.height)[None])[0])
+    @cached_property
+    def _outputs_a_place(self) -> int:
+        return self.graph.shapes()[self.graph.operations[-1].target][2] // len(self.places.positions)
+
+    def sums(self, view: View, groups: np.ndarray | None = None) -> np.ndarray:
+        """(headings, places) of all places or of some groups, from the CPU: on a GPU they never leave the device."""
+        spans = None if groups is None else (groups[:, None] * self._outputs_a_place + np.arange(self._outputs_a_place))
+        image = self.grid.image(view.points, view.height)[None]
+        return self._by_heading(self.engine.run(image, None if spans is None else spans.ravel())[0])
 
     def propose(self, view: View, count: int, allowed: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Poses T_local_level among the allowed places, and their probabilities, best first."""
-        if self.device == "cpu":
-            poses, scores = self.places.decode(self.sums(view), self.temperature, count, allowed)
+        if self.device == "cpu" and allowed is None:
+            poses, scores = self.places.decode(self.sums(view), self.temperature, count)
+        elif self.device == "cpu" and allowed is not None:
+            groups = np.flatnonzero(np.logical_or.reduceat(allowed, np.arange(0, len(allowed), GROUP)))
+            numbers = (groups[:, None] * GROUP + np.arange(GROUP)).ravel()
+            numbers = numbers[numbers < len(allowed)]
+            poses, scores = self.places.decode(self.sums(view, groups), self.temperature, count, allowed[numbers], numbers)
         else:
             poses, scores = self._gpu.one(view, count, allowed)
         order = np.argsort(-scores, kind="stable")
@@ -72,7 +83,7 @@ class Proposer:
         return _best_first(poses, scores)
 
     def _by_heading(self, sums: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(sums if len(sums) > 1 else sums.reshape(len(self.places.positions), -1).T)
+        return np.ascontiguousarray(sums if len(sums) > 1 else sums.reshape(-1, self._outputs_a_place).T)
 
 
 def _best_first(poses: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

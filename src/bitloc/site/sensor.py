@@ -25,10 +25,16 @@ class View:
     R_level_sensor: np.ndarray
     height: float
     """Of the sensor above the ground in view, or the usual one."""
+    lift: float = 0.0
+    """How far above the site's places the sensor is, where the site serves any height."""
 
     @property
     def T_level_sensor(self) -> np.ndarray:
         return make_pose(self.R_level_sensor, np.zeros(3))
+
+    def lifted(self, poses: np.ndarray, way: int = 1) -> np.ndarray:
+        """Poses of the site's places as poses of this view or, the other `way`, the reverse."""
+        return poses @ make_pose(np.eye(3), np.array([0, 0, way * self.lift])) if self.lift else poses
 
 
 @dataclass(frozen=True)
@@ -48,15 +54,19 @@ class SensorProfile:
     """The typical range of a return. Every length that should follow the size of the surroundings comes from it."""
     sweep: tuple[float, float, float, float] | None
     """The fields of a `Sweep`, when the mapping scans were bent by motion and it tells their times."""
+    height_spread: float = 0.0
+    """How far either side of `height` the sensor may be, when the site was not told."""
 
     def __str__(self) -> str:
         lean = math.degrees(math.acos(max(-1.0, min(1.0, self.up[2]))))
         mounting = "upright" if lean < 5 else "upside down" if lean > 175 else f"{lean:.0f} deg from upright"
         low, high = self.elevation_deg
+        spread = self.height_spread
+        heights = f"{self.height - spread:.1f} to {self.height + spread:.1f}" if spread else f"{self.height:.2f}"
         return (
             f"Sensor: {self.azimuth_deg:.0f} deg wide, {low:+.0f} to {high:+.0f} deg high, "
             f"used from {self.min_range:.1f} to {self.max_range:.0f} m; "
-            f"mounted {mounting}, {self.height:.2f} m above the ground."
+            f"mounted {mounting}, {heights} m above the ground."
         )
 
     @property
@@ -82,7 +92,9 @@ class SensorProfile:
         times = None if scan.times is None else scan.times[kept]
         if times is None and self.sweep:
             times = Sweep(*self.sweep).times(points)
-        return View(points @ rotation.T, times, rotation, self.height if height is None else height)
+        height = self.height if height is None else height
+        lift = min(max(height - self.height, -self.height_spread), self.height_spread)
+        return View(points @ rotation.T, times, rotation, height, lift)
 
 
 def ground_band(scale: float) -> float:

@@ -10,17 +10,22 @@ import numpy as np
 
 from bitloc.engine.devices import require_device
 from bitloc.errors import BitlocError
-from bitloc.geometry.poses import invert, transform
+from bitloc.geometry.poses import checked_pose, invert, transform
 from bitloc.geometry.scan import Scan, as_scan
+from bitloc.geometry.trajectory import Trajectory
+from bitloc.io.clouds import check_cloud_destination, write_cloud
+from bitloc.io.trajectories import write_trajectory
 from bitloc.site import layout, storage
 from bitloc.site.check import SelfCheck
 from bitloc.site.estimate import Estimate, Hypothesis
 from bitloc.site.finder import Finder
+from bitloc.site.proposer import Proposer
 from bitloc.site.region import EVERYWHERE, Region
 from bitloc.site.sensor import SensorProfile, View
 
 Near = tuple[Sequence[float] | np.ndarray, float]
 
+_SAME_MOUNTING = np.cos(np.radians(10))
 _BATCH = 1024  # scans whose views are held at once
 
 
@@ -32,6 +37,8 @@ class Site:
     T_map_local: np.ndarray
     """From the frame that the site works in, where z is up and coordinates are small, to that of the user's poses."""
     check: SelfCheck
+    trajectory: Trajectory | None = None
+    """T_map_sensor of the drive, when the build had to work its poses out."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: str = "cpu", threads: int = 1) -> "Site":
@@ -39,24 +46,61 @@ class Site:
         require_device(device)
         description, parts = storage.read(Path(path))
         with storage.damage_reported(Path(path)):
-            T_map_local = np.array(description["T_map_local"], np.float64).reshape(4, 4)
             site = cls(
-                layout.put_together(description, parts, threads), T_map_local, SelfCheck.from_json(description["check"])
+                layout.put_together(description, parts, threads),
+                np.array(description["T_map_local"], np.float64).reshape(4, 4),
+                SelfCheck.from_json(description["check"]),
+                layout.trajectory_of(parts["trajectory"]) if "trajectory" in parts else None,
             )
-        site = site.on(device)
-        site.locate(np.random.default_rng(0).normal(0, site.sensor.scale / 2, (300, 3)))
+        site, somewhere = site.on(device), Region(site.finder.places.positions[0], np.eye(3), 1.0)
+        site.finder.locate(Scan(np.random.default_rng(0).normal(0, site.sensor.scale / 2, (300, 3))), somewhere)
         return site
 
     def on(self, device: str) -> "Site":
         """The same site with its network on "cpu" or "cuda". Registration runs on the CPU either way."""
         require_device(device)
-        return replace(self, finder=replace(self.finder, proposer=replace(self.finder.proposer, device=device)))
+        proposer = self.finder.proposer and replace(self.finder.proposer, device=device)
+        return replace(self, finder=replace(self.finder, proposer=proposer))
+
+    def mounted(self, T_base_sensor: np.ndarray) -> "Site":
+        """The same site for a sensor that is mounted otherwise than the one that mapped it, on a base with z up."""
+        up = checked_pose(T_base_sensor, "The mounting")[2, :3]
+        if np.array_equal(T_base_sensor, np.eye(4)) or up @ self.sensor.up > _SAME_MOUNTING:
+            return self
+        return replace(self, finder=replace(self.finder, sensor=replace(self.sensor, up=tuple(up.tolist()))))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write to a new or empty folder, or replace a site in one step."""
         description, parts = layout.take_apart(self.finder)
+        if self.trajectory is not None:
+            parts["trajectory"] = layout.trajectory_arrays(self.trajectory)
         storage.write(
             Path(path), {**description, "T_map_local": self.T_map_local.tolist(), "check": asdict(self.check)}, parts
+        )
+
+    def points(self) -> np.ndarray:
+        """The map as (N, 3) points in the map's frame, one for each surfel."""
+        return np.vstack([transform(self.T_map_local, points) for points, _ in self.finder.surfaces.fine.parts()])
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the map as .pcd, .ply, .las or .laz, or `trajectory` as .tum."""
+        path = Path(path)
+        if path.suffix.lower() != ".tum":
+            check_cloud_destination(path)
+            write_cloud(path, Scan(self.points()))
+        elif self.trajectory is None:
+            raise BitlocError("Only a site built from a drive without poses keeps a trajectory. Use `bitloc localize`.")
+        else:
+            write_trajectory(path, self.trajectory)
+
+    def __str__(self) -> str:
+        fine, places = self.finder.surfaces.fine, self.finder.places
+        kind = "Site" if self.finder.proposer else "Map-only site, which needs an initial pose or a GNSS hint"
+        corners = transform(self.T_map_local, places.positions)
+        bounds = " to ".join(f"({x:.0f}, {y:.0f}, {z:.0f})" for x, y, z in (corners.min(axis=0), corners.max(axis=0)))
+        return (
+            f"{kind}: {len(fine.surfels):,} surfels of {100 * fine.voxel:.0f} cm, and {len(corners):,} places "
+            f"from {bounds}.\n{self.sensor}\n{self.check}"
         )
 
     @property
@@ -66,14 +110,14 @@ class Site:
     def propose(self, scan: Scan | np.ndarray, count: int = 8) -> list[Hypothesis]:
         """The network's guesses, best first and unverified. A scan with no points in range has none."""
         count, view = self._possible(count), self.sensor.view(as_scan(scan))
-        return self._hypotheses(view, *self.finder.proposer.propose(view, count))
+        return self._hypotheses(view, *self._proposer.propose(view, count))
 
     def propose_batch(self, scans: Iterable[Scan | np.ndarray], count: int = 8) -> list[list[Hypothesis]]:
         """`propose` for each scan of a list or a drive. The network takes many at a time."""
         count, views = self._possible(count), (self.sensor.view(as_scan(scan)) for scan in scans)
         found = []
         while batch := list(islice(views, _BATCH)):
-            for view, poses, scores in zip(batch, *self.finder.proposer.propose_views(batch, count), strict=True):
+            for view, poses, scores in zip(batch, *self._proposer.propose_views(batch, count), strict=True):
                 found.append(self._hypotheses(view, poses[~np.isnan(scores)], scores[~np.isnan(scores)]))
         return found
 
@@ -94,15 +138,21 @@ class Site:
     def to_local(self, T_map_sensor: np.ndarray) -> np.ndarray:
         return invert(self.T_map_local) @ T_map_sensor
 
+    @property
+    def _proposer(self) -> Proposer:
+        if self.finder.proposer is None:
+            raise BitlocError("A map-only site has no network to propose with. Build it with another preset.")
+        return self.finder.proposer
+
     def _possible(self, count: int) -> int:
         if count < 1:
             raise BitlocError(f"Ask for at least one hypothesis, not {count}.")
-        return min(count, len(self.finder.proposer.places.positions))
+        return min(count, len(self._proposer.places.positions))
 
     def _hypotheses(self, view: View, T_local_level: np.ndarray, scores: np.ndarray) -> list[Hypothesis]:
         if not len(view.points):
             return []
-        poses = self.T_map_local @ T_local_level @ view.T_level_sensor
+        poses = self.T_map_local @ view.lifted(T_local_level) @ view.T_level_sensor
         return [Hypothesis(pose, score) for pose, score in zip(poses, scores.tolist(), strict=True)]
 
     def region(self, near: Near) -> Region:

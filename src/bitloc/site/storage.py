@@ -1,4 +1,4 @@
-"""A site's folder: `site.json`, and the compressed safetensors files that it names and checksums.
+"""A site's folder: `site.json`, and the safetensors files that it names and checksums, which are memory-mapped.
 
 Data files are named by their content, so new ones can be written beside the old. Renaming `site.json` into place is
 then the single step that changes one whole site into another.
@@ -9,25 +9,25 @@ import json
 import os
 import re
 import tempfile
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
-from safetensors import SafetensorError
+from filelock import FileLock, Timeout
 from safetensors import numpy as safetensors
 
 from bitloc.errors import BitlocError
 
-FORMAT, VERSION = "bitloc-site", 1
+FORMAT, VERSION = "bitloc-site", 2
 MANIFEST = "site.json"
 _LOCK = ".bitloc.lock"
-_DATA_FILE = re.compile(r"[a-z]+-[0-9a-f]{16}\.safetensors\.zlib")
+_DATA_FILE = re.compile(r"[a-z]+-[0-9a-f]{16}\.safetensors")
 _PARTIAL = ".bitloc-partial-"
-_MAX_BYTES = 16 << 30
+WORK = ".bitloc-work"
+"""Where an unfinished build keeps what it has done."""
+_TYPES = {"U8": "u1", "I16": "<i2", "I32": "<i4", "U32": "<u4", "I64": "<i8", "F32": "<f4", "F64": "<f8", "BOOL": "?"}
 
 Arrays = dict[str, np.ndarray]
 
@@ -41,7 +41,7 @@ def check_destination(folder: Path) -> None:
         if MANIFEST in names:
             ours = any(map(_DATA_FILE.fullmatch, names)) or FORMAT.encode() in (folder / MANIFEST).read_bytes()
         else:
-            ours = all(name == _LOCK or _is_disposable(name) for name in names)
+            ours = all(name in (_LOCK, WORK) or _is_disposable(name) for name in names)
         if not ours:
             raise BitlocError(
                 f"{folder} is not empty and is not a bitloc site, so it was left alone. Give -o a new folder."
@@ -50,17 +50,37 @@ def check_destination(folder: Path) -> None:
         tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.absolute().parents) if path.exists())).close()
 
 
+@contextmanager
+def reserved(folder: Path) -> Iterator[None]:
+    """Keep other builds and updates off a site, which stays readable. If nothing gets written, nothing is left."""
+    check_destination(folder)
+    new, lock = not folder.exists(), _lock(folder)
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise BitlocError(f"Another build or update is writing {folder}. Wait for it, or give another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        if {entry.name for entry in folder.iterdir()} <= {_LOCK}:
+            (folder / _LOCK).unlink(missing_ok=True)
+            if new:
+                folder.rmdir()
+
+
 def write(folder: Path, description: dict[str, Any], parts: dict[str, Arrays]) -> None:
     check_destination(folder)
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / _LOCK):
+        with _lock(folder):
             files = {}
             for part, arrays in parts.items():
-                raw = safetensors.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
-                packed = zlib.compress(raw, 6)
+                packed = safetensors.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
                 digest = hashlib.sha256(packed).hexdigest()
-                files[part] = {"name": f"{part}-{digest[:16]}.safetensors.zlib", "sha256": digest, "unpacked": len(raw)}
+                files[part] = {"name": f"{part}-{digest[:16]}.safetensors", "sha256": digest}
                 _replace(folder / str(files[part]["name"]), packed)
             content = {"files": files, **description}
             manifest = {"format": FORMAT, "version": VERSION, "sha256": _digest(content), "content": content}
@@ -68,13 +88,15 @@ def write(folder: Path, description: dict[str, Any], parts: dict[str, Arrays]) -
             current = {file["name"] for file in files.values()}
             for entry in folder.iterdir():
                 if _is_disposable(entry.name) and entry.name not in current:
-                    entry.unlink()
+                    with suppress(PermissionError):  # Windows keeps a mapped file; the next write clears it
+                        entry.unlink()
 
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Arrays]]:
     while True:
         if not (folder / MANIFEST).is_file():
-            raise BitlocError(f"{folder} is not a bitloc site: it has no {MANIFEST}. Make one with `bitloc build`.")
+            remedy = "Run its `bitloc build` again to finish it" if (folder / WORK).exists() else "Make one with `bitloc build`"
+            raise BitlocError(f"{folder} is not a bitloc site: it has no {MANIFEST}. {remedy}.")
         text = (folder / MANIFEST).read_bytes()
         try:
             with damage_reported(folder):
@@ -91,15 +113,7 @@ def damage_reported(folder: Path) -> Iterator[None]:
         yield
     except BitlocError:
         raise
-    except (
-        FileNotFoundError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        zlib.error,
-        SafetensorError,
-    ) as error:
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise BitlocError(f"The site {folder} is damaged ({error}). Copy it again, or build it anew.") from error
 
 
@@ -112,18 +126,35 @@ def _parse_manifest(folder: Path, text: bytes) -> dict[str, Any]:
             f"The site {folder} has format version {manifest['version']}, from a newer bitloc; "
             f"this one reads up to {VERSION}. Upgrade bitloc."
         )
-    if manifest["version"] != VERSION or _digest(manifest["content"]) != manifest["sha256"]:
+    if manifest["version"] < VERSION:
+        raise BitlocError(f"The site {folder} is from before bitloc's first release, or damaged. Build it anew.")
+    if _digest(manifest["content"]) != manifest["sha256"]:
         raise ValueError(f"{MANIFEST} does not match its checksum")
     return manifest["content"]
 
 
 def _read_part(folder: Path, file: dict[str, Any]) -> Arrays:
-    if not (_DATA_FILE.fullmatch(file["name"]) and 0 < file["unpacked"] <= _MAX_BYTES):
+    if not _DATA_FILE.fullmatch(file["name"]):
         raise ValueError(f"{MANIFEST} names a file that no site has")
-    packed = (folder / file["name"]).read_bytes()
-    if hashlib.sha256(packed).hexdigest() != file["sha256"]:
-        raise ValueError(f"{file['name']} does not match its checksum")
-    return safetensors.load(zlib.decompressobj().decompress(packed, file["unpacked"]))
+    with (folder / file["name"]).open("rb") as stream:
+        digest = hashlib.sha256()
+        while block := stream.read(1 << 20):  # not through the mapping, which would make all of it resident
+            digest.update(block)
+        if digest.hexdigest() != file["sha256"]:
+            raise ValueError(f"{file['name']} does not match its checksum")
+        # Copy-on-write, since Numba would compile each kernel again for read-only arrays.
+        content = np.asarray(np.memmap(stream, np.uint8, "c"))
+    start = 8 + int(content[:8].view("<u8")[0])
+    # The library's own readers copy.
+    return {
+        name: content[start:][slice(*entry["data_offsets"])].view(_TYPES[entry["dtype"]]).reshape(entry["shape"])
+        for name, entry in json.loads(content[8:start].tobytes()).items()
+    }
+
+
+def _lock(folder: Path) -> Any:
+    """One for each folder, so that its holder can take it again."""
+    return FileLock(folder.resolve() / _LOCK, is_singleton=True)
 
 
 def _digest(content: dict[str, Any]) -> str:

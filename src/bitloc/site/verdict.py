@@ -23,6 +23,7 @@ TOO_LITTLE = "the scan shows too little structure"
 NO_MATCH = "no mapped place fits the scan well enough"
 AMBIGUOUS = "another pose fits about as well"
 UNCONSTRAINED = "the surroundings leave a direction free"
+NO_NETWORK = "a map-only site needs an initial pose or a GNSS hint"
 LOOK_ALIKE = "the scan fits no better than one from a look-alike place would"
 
 

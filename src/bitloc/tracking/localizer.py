@@ -10,7 +10,7 @@ from bitloc.site import verdict
 from bitloc.site.candidates import DISTINCT_M, Candidate
 from bitloc.site.estimate import Estimate, State
 from bitloc.site.finder import Query
-from bitloc.site.region import EVERYWHERE
+from bitloc.site.region import EVERYWHERE, Region
 from bitloc.site.site import Near, Site
 from bitloc.tracking.base import Tracker
 from bitloc.tracking.hypotheses import Hypotheses
@@ -29,6 +29,7 @@ _STAY, _JOIN = 0.35, 0.65
 _EXTRA_CONFLICT = 0.05
 _CLEAR_LEAD = 0.1
 _TRUSTED_FALL = 0.14  # of the fit from one scan to the next, while the network agrees with the track
+_VICINITY_M = 15.0
 _SEARCH_EVERY = 5  # scans, while coasting
 
 
@@ -38,9 +39,11 @@ class Localizer(Tracker):
         if not isinstance(site, Site):
             raise BitlocError(f"A Localizer needs a Site, not a {type(site).__name__}. Use bitloc.Site.load(path).")
         super().__init__(settings)
+        site = site.mounted(self.settings.T_base_sensor)
         self.site, self._finder, self._calibration = site, site.finder, site.finder.calibration
         self._hypotheses = Hypotheses(self._calibration, site.sensor.scale, site.sensor.all_round)
-        self._watchdog, self._usual_fit, self._coasted = Watchdog(self._finder.proposer.places), 0.0, 0
+        self._watchdog = Watchdog(site.finder.proposer) if site.finder.proposer else None
+        self._usual_fit, self._coasted = 0.0, 0
         self._most_conflict = self._calibration.usual_conflict + _EXTRA_CONFLICT
         self._learned: Motion | None = None
         self._reckoner: Reckoner | None = None
@@ -53,10 +56,11 @@ class Localizer(Tracker):
         )
         self._hint_tries, self._hypotheses.carried = 0, []
         self._lose()
+        self._last_known, self._unseen = None if self._hint is None else self._hint[:3, 3], 0
 
     def update(self, scan: Scan | np.ndarray, odometry: np.ndarray | None = None, near: Near | None = None) -> Estimate:
         """`odometry` is T_odom_sensor at the scan's stamp. `near`, as in `Site.locate`, narrows any search."""
-        scan, region = as_scan(scan), EVERYWHERE if near is None else self.site.region(near)
+        scan, region = as_scan(scan), self._vicinity() if near is None else self.site.region(near)
         interval, query = self._senses.advance(scan.stamp, odometry), self._finder.query(scan, region)
         frame = Frame(query.matcher.sample.points, query.matcher.sample.phases, query.view.R_level_sensor)
         for track in [self._track] if self._track else [hypothesis.track for hypothesis in self._hypotheses.carried]:
@@ -65,22 +69,31 @@ class Localizer(Tracker):
         if estimate is None or self._is_adrift(estimate):
             self._lose()
             estimate = self._search(query, frame)
-        self._estimate = estimate
+        self._estimate, self._unseen = estimate, self._unseen + 1
+        if estimate.T_map_sensor is not None:
+            self._last_known, self._unseen = estimate.T_map_sensor[:3, 3], 0
         return self._published(estimate)
+
+    def _vicinity(self) -> Region:
+        """With no network, searches keep to where the sensor was last, more loosely the longer ago that was."""
+        if self._finder.proposer or self._last_known is None:
+            return EVERYWHERE
+        return Region(self._last_known, np.eye(3)[:2], min(_VICINITY_M + self._unseen, 4 * _VICINITY_M))
 
     def _follow(self, track: Track, query: Query, frame: Frame) -> Estimate | None:
         """None if the track is lost."""
         if len(frame.points) < MIN_POINTS:
             return track.estimate(State.COASTING)
         calibration, matcher = self._calibration, query.matcher
-        opinion = self._watchdog.check(query, track.motion.pose[:3, 3])
+        opinion = self._watchdog.check(query, track.motion.pose[:3, 3]) if self._watchdog else Opinion.UNSURE
         usual = self._usual_fit - (_TRUSTED_FALL if opinion is Opinion.AGREES else self._margin(track.motion.pose))
         least = calibration.usual_fit * (_JOIN if self._coasted else _STAY)
         sighting = sight(matcher, frame, track, max(usual, least), calibration)
         believed = sighting.fit >= least
         if self._coasted:
             believed = believed and allows(4 * track.covariance, track.expected(frame)[0], sighting.alignment.pose)
-            doubted = believed or self._coasted % _SEARCH_EVERY == 0
+            doubted = believed or self._coasted % _VICINITY_M = 15.0
+_SEARCH_EVERY == 0
         else:
             doubted = not believed or sighting.fit < usual or opinion is Opinion.OBJECTS
         if doubted:
@@ -159,11 +172,11 @@ class Localizer(Tracker):
         if self._hint is None or self._hint_tries >= _HINT_SCANS:
             return None
         self._hint_tries += 1
-        places, rotation = self._finder.proposer.places.positions, frame.R_frame_sensor
+        places, rotation = self._finder.places.positions, frame.R_frame_sensor
         # Only its place on the plan and its heading are used: tools that set a pose by mouse give nothing else.
         height = places[np.square((places - self._hint[:3, 3]) * (3, 3, 1)).sum(axis=1).argmin(), 2]
         heading = np.arctan2(self._hint[1, 0], self._hint[0, 0]) - np.arctan2(rotation[1, 0], rotation[0, 0])
-        pose = make_pose(yaw_rotation(heading) @ rotation, np.append(self._hint[:2, 3], height))
+        pose = make_pose(yaw_rotation(heading) @ rotation, np.append(self._hint[:2, 3], height + query.view.lift))
         track = Track(self._motion(pose, _ROUGH_POSE * self._hint_tries))
         best = max((candidate.fit for candidate in found), default=0.0)
         sighting = sight(query.matcher, frame, track, best, self._calibration)
@@ -195,7 +208,8 @@ class Localizer(Tracker):
         self._learned = self._track.motion if self._track else self._learned
         self._track, self._reckoner, self._coasted = None, None, 0
         self._estimate = Estimate(State.SEARCHING, reason=self._estimate.reason or verdict.NO_MATCH)
-        self._watchdog.reset()
+        if self._watchdog:
+            self._watchdog.reset()
 
     def _margin(self, pose: np.ndarray) -> float:
         """The fall in fit that could mean another place: less where the build found close look-alikes."""

@@ -5,9 +5,11 @@ from enum import Enum, auto
 import numpy as np
 
 from bitloc.site.finder import Query
-from bitloc.site.places import Places
+from bitloc.site.places import GROUP
+from bitloc.site.proposer import Proposer
 
 _HYPOTHESES = 5
+_GROUPS_A_SCAN = 48  # about a kilometre of route
 _PATIENCE, _LONGEST_WAIT = 3, 48
 
 
@@ -18,8 +20,9 @@ class Opinion(Enum):
 
 
 class Watchdog:
-    def __init__(self, places: Places):
-        self._reach = 2.5 * places.spacing
+    def __init__(self, proposer: Proposer):
+        self._proposer, self._reach = proposer, 2.5 * proposer.places.spacing
+        self._turn, self._turns = 0, round(len(proposer.places.positions) / (GROUP * _GROUPS_A_SCAN))
         self.reset()
 
     def reset(self) -> None:
@@ -28,7 +31,7 @@ class Watchdog:
     def check(self, query: Query, position: np.ndarray) -> Opinion:
         """It objects after putting several scans in a row elsewhere, and then waits twice as long: in a tunnel, or
         beside the mapped route, it is the network that is lost."""
-        offsets = query.proposals(_HYPOTHESES)[:, :3, 3] - position
+        offsets = self._proposer.propose(query.view, _HYPOTHESES, self._rivals(position))[0][:, :3, 3] - position
         near = np.einsum("ij,ij->i", offsets, offsets) < self._reach**2
         if near.any():
             self.reset()
@@ -38,3 +41,13 @@ class Watchdog:
             return Opinion.UNSURE
         self._against, self._wait = 0, min(2 * self._wait, _LONGEST_WAIT)
         return Opinion.OBJECTS
+
+    def _rivals(self, position: np.ndarray) -> np.ndarray | None:
+        """In a large site, the places nearby and a share of the others in turn. A lost track loses to any share."""
+        if self._turns < 2:
+            return None
+        places, self._turn = self._proposer.places, (self._turn + 1) % self._turns
+        groups = np.zeros(-(-len(places.positions) // GROUP), bool)
+        groups[self._turn :: self._turns] = True
+        groups[places.tree.query(position, 24)[1] // GROUP] = True
+        return groups.repeat(GROUP)[: len(places.positions)]
