@@ -1,9 +1,10 @@
 """The Point Cloud Library's format: ascii, binary and binary_compressed."""
 
-import io
 import struct
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import lzf
 import numpy as np
@@ -15,8 +16,7 @@ from bitloc.io import records
 _LZF_BEST_RATIO = 88  # a three-byte back reference gives at most 264 bytes
 
 
-def read_pcd(path: Path) -> records.Fields:
-    stream = io.BytesIO(path.read_bytes())
+def open_pcd(stream: BinaryIO, limit: int) -> records.Stored:
     header: dict[str, list[str]] = {}
     for key, *values in records.header_lines(stream):
         header[key.upper()] = values
@@ -35,21 +35,20 @@ def read_pcd(path: Path) -> records.Fields:
     sides = header.get("POINTS") or header.get("WIDTH", []) + header.get("HEIGHT", [])
     if not sides:
         raise BitlocError("its header has neither POINTS nor WIDTH.")
-    count = records.check_count(int(sides[0]) * (int(sides[1]) if len(sides) > 1 else 1))
+    count = records.check_count(int(sides[0]) * (int(sides[1]) if len(sides) > 1 else 1), limit)
     if [float(value) for value in header.get("VIEWPOINT", [])] not in ([], [0, 0, 0, 1, 0, 0, 0]):
-        message = f"PCD files in {path.parent} have a VIEWPOINT; it is ignored and the points are left unmoved."
+        message = (
+            f"PCD files in {Path(stream.name).parent} have a VIEWPOINT; it is ignored and the points are left unmoved."
+        )
         warnings.warn(message, BitlocWarning, stacklevel=1)
 
-    encoding, body = header["DATA"][0].lower(), stream.read()
+    encoding = header["DATA"][0].lower()
     if encoding == "ascii":
-        return records.text_fields(body, layout, count)
-    if encoding == "binary":
-        return records.binary_fields(body, layout, count)
+        return records.stored_text(stream, layout, count)
+    if encoding == "binary" or (encoding == "binary_compressed" and not count):
+        return records.stored_binary(stream, layout, count)
     if encoding == "binary_compressed":
-        stored = [field for field in layout if field[0] != "_"]  # PCL leaves padding out when it compresses
-        body = _decompress(body, {count * records.point_size(layout), count * records.point_size(stored)})
-        padded = len(body) == count * records.point_size(layout)
-        return records.binary_fields(body, layout if padded else stored, count, by_field=True)
+        return _stored_compressed(stream, layout, count)
     raise BitlocError(f"its DATA is {encoding!r}, not ascii, binary or binary_compressed.")
 
 
@@ -72,14 +71,25 @@ def _field_type(kind: str, size: str) -> np.dtype:
     return np.dtype("<" + code)
 
 
-def _decompress(body: bytes, sizes: set[int]) -> bytes:
-    if sizes == {0}:
-        return b""
-    records.require_bytes(len(body), 8)
-    packed, size = struct.unpack_from("<II", body)
-    records.require_bytes(len(body) - 8, packed)
-    plausible = size in sizes and size <= packed * _LZF_BEST_RATIO
-    points = lzf.decompress(body[8 : 8 + packed], size) if plausible else None
-    if points is None or len(points) != size:
-        raise BitlocError(f"its compressed points do not unpack to the {max(sizes):,} bytes that its header implies.")
-    return points
+def _stored_compressed(stream: BinaryIO, layout: records.Layout, count: int) -> records.Stored:
+    """The format compresses all of the points as one piece, so that is how they are unpacked."""
+    records.require_bytes(records.bytes_left(stream), 8)
+    packed, size = struct.unpack("<II", stream.read(8))
+    records.require_bytes(records.bytes_left(stream), packed)
+    records.check_unpacked(size)
+    if size != count * records.point_size(layout):
+        layout = [field for field in layout if field[0] != "_"]  # PCL leaves padding out when it compresses
+    implied = count * records.point_size(layout)
+    mismatch = BitlocError(f"its compressed points do not unpack to the {implied:,} bytes that its header implies.")
+    if size != implied or size > packed * _LZF_BEST_RATIO:
+        raise mismatch
+
+    def blocks(most: int) -> Iterator[records.Fields]:
+        body = lzf.decompress(stream.read(packed), size)
+        if body is None or len(body) != size:
+            raise mismatch
+        fields = records.binary_fields(body, layout, count, by_field=True)
+        for start in range(0, count, most):
+            yield {name: values[start : start + most] for name, values in fields.items()}
+
+    return records.Stored(count, blocks)

@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -17,8 +18,7 @@ _TYPES = {
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 
 
-def read_ply(path: Path) -> records.Fields:
-    stream = io.BytesIO(path.read_bytes())
+def open_ply(stream: BinaryIO, limit: int) -> records.Stored:
     encoding, elements = _read_header(stream)
     for name, count, properties in elements:
         if any(kind not in _TYPES for kind, _ in properties) and (name == "vertex" or (count and encoding != "ascii")):
@@ -29,8 +29,8 @@ def read_ply(path: Path) -> records.Fields:
             if kind in _TYPES
         ]
         if name == "vertex":
-            read = records.text_fields if encoding == "ascii" else records.binary_fields
-            return read(stream.read(), layout, count)
+            stored = records.stored_text if encoding == "ascii" else records.stored_binary
+            return stored(stream, layout, records.check_count(count, limit))
         if encoding == "ascii":
             for _ in zip(range(count), stream, strict=False):
                 pass
@@ -39,7 +39,7 @@ def read_ply(path: Path) -> records.Fields:
     raise BitlocError("it has no vertex element.")
 
 
-def _read_header(stream: io.BytesIO) -> tuple[str, list[tuple[str, int, list[tuple[str, str]]]]]:
+def _read_header(stream: BinaryIO) -> tuple[str, list[tuple[str, int, list[tuple[str, str]]]]]:
     """The encoding, and each element's name, count and (type, name) properties."""
     lines = records.header_lines(stream)
     if next(lines, None) != ["ply"]:
@@ -51,7 +51,7 @@ def _read_header(stream: io.BytesIO) -> tuple[str, list[tuple[str, int, list[tup
             case ["format", name, *_] if name in _BYTE_ORDERS:
                 encoding = name
             case ["element", name, count]:
-                elements.append((name, records.check_count(int(count)), []))
+                elements.append((name, records.check_count(int(count), records.MAX_MAP_POINTS), []))
             case ["property", kind, *_, name] if elements:
                 elements[-1][2].append((kind, name))
             case ["end_header"] if encoding:

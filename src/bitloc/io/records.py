@@ -1,23 +1,37 @@
-"""What the PCD and PLY readers share: header lines, and tables of named fields."""
+"""What the readers of clouds share: limits, header lines, and tables of named fields read a block at a time."""
 
-import io
-import warnings
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from bitloc.errors import BitlocError
-from bitloc.geometry.scan import MAX_POINTS, Scan
+from bitloc.geometry.scan import Scan
 
 Fields = dict[str, np.ndarray]
 Layout = list[tuple[str, np.dtype, int]]
 """Each field's name, type and number of values."""
 
+MAX_MAP_POINTS = 4_000_000_000
+MAX_UNPACKED_BYTES = 2 << 30
+"""For anything that must be decompressed in one piece."""
 _MAX_HEADER_LINES = 10_000
 _MAX_POINT_BYTES = 1 << 16
+_BLOCK_BYTES = 1 << 27
+_BLOCK_LINES = 200_000
 
 
-def header_lines(stream: io.BytesIO) -> Iterator[list[str]]:
+class Stored(NamedTuple):
+    """A cloud whose header has been read and checked against the size of its file."""
+
+    points: int
+    blocks: Callable[[int], Iterator[Fields]]
+    """Reads the points once, in at least one block of at most so many."""
+
+
+def header_lines(stream: BinaryIO) -> Iterator[list[str]]:
     """The words of each line that has some, leaving the stream at the start of the next line."""
     for _ in range(_MAX_HEADER_LINES):
         line = stream.readline(1 << 16)
@@ -27,10 +41,27 @@ def header_lines(stream: io.BytesIO) -> Iterator[list[str]]:
             yield words
 
 
-def check_count(count: int) -> int:
-    if not 0 <= count <= MAX_POINTS:
-        raise BitlocError(f"its header claims {count:,} points; the limit is {MAX_POINTS:,}.")
+def check_count(count: int, limit: int) -> int:
+    if not 0 <= count <= limit:
+        raise BitlocError(f"its header claims {count:,} points; the limit is {limit:,}.")
     return count
+
+
+def check_unpacked(size: int) -> int:
+    if size > MAX_UNPACKED_BYTES:
+        raise BitlocError(
+            f"it claims to unpack to {size:,} bytes in one piece; the limit is {MAX_UNPACKED_BYTES:,}. "
+            "Save it uncompressed, or in smaller pieces."
+        )
+    return size
+
+
+def bytes_left(stream: BinaryIO) -> int:
+    return os.fstat(stream.fileno()).st_size - stream.tell()
+
+
+def block_sizes(count: int, most: int) -> Iterator[int]:
+    return (min(most, count - start) for start in range(0, max(count, 1), most))
 
 
 def point_size(layout: Layout) -> int:
@@ -57,18 +88,37 @@ def binary_fields(body: bytes, layout: Layout, count: int, by_field: bool = Fals
     return fields
 
 
-def text_fields(body: bytes, layout: Layout, count: int) -> Fields:
+def stored_binary(stream: BinaryIO, layout: Layout, count: int) -> Stored:
+    size = point_size(layout)
+    require_bytes(bytes_left(stream), size * count)
+
+    def blocks(most: int) -> Iterator[Fields]:
+        for rows in block_sizes(count, min(most, _BLOCK_BYTES // size)):
+            yield binary_fields(stream.read(rows * size), layout, rows)
+
+    return Stored(count, blocks)
+
+
+def stored_text(stream: BinaryIO, layout: Layout, count: int) -> Stored:
     point_size(layout)
     starts = np.cumsum([0] + [width for _, _, width in layout])
-    lines = [line for line in body.splitlines() if line.strip()][:count]
-    if len(lines) < count:
-        raise BitlocError(f"it is cut short: expected {count:,} lines of points, found {len(lines):,}. Copy it again.")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # NumPy warns of an empty table
-        table = np.loadtxt(lines, ndmin=2) if count else np.empty((0, starts[-1]))
-    if table.shape != (count, starts[-1]):
-        raise BitlocError(f"its header promises {count:,} rows of {starts[-1]} values, but it holds {table.shape}.")
-    return {name: table[:, start] for (name, _, _), start in zip(layout, starts, strict=False)}
+    require_bytes(bytes_left(stream), 2 * count * int(starts[-1]) - 1)  # a digit and a space for each value
+
+    def blocks(most: int) -> Iterator[Fields]:
+        found, filled = 0, filter(bytes.strip, stream)
+        for rows in block_sizes(count, min(most, _BLOCK_LINES)):
+            lines = list(islice(filled, rows))
+            found += len(lines)
+            if len(lines) < rows or (lines and len(lines[-1].split()) < len(lines[0].split())):
+                raise BitlocError(
+                    f"it is cut short: expected {count:,} lines of points, found {found:,}. Copy it again."
+                )
+            table = np.loadtxt(lines, ndmin=2) if rows else np.empty((0, starts[-1]))
+            if table.shape != (rows, starts[-1]):
+                raise BitlocError(f"its header promises {starts[-1]} values a point, but it holds {table.shape[1]}.")
+            yield {name: table[:, start] for (name, _, _), start in zip(layout, starts, strict=False)}
+
+    return Stored(count, blocks)
 
 
 def as_rows(scan: Scan) -> tuple[list[str], np.ndarray]:

@@ -1,6 +1,6 @@
 """Headerless `.bin` scans: four floats a point (KITTI) or five (nuScenes)."""
 
-from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -8,10 +8,10 @@ from bitloc.errors import BitlocError
 from bitloc.io import records
 
 
-def read_bin(path: Path) -> records.Fields:
-    size = path.stat().st_size
-    records.check_count(size // 16)
-    values = np.fromfile(path, "<f4")
+def open_bin(stream: BinaryIO, limit: int) -> records.Stored:
+    size = records.bytes_left(stream)
+    records.check_count(size // 16, limit)
+    values = np.fromfile(stream, "<f4")
     # A size can fit both layouts. Read in fives, only nuScenes has small whole ring numbers in the last place.
     rings = values[4::5]
     with np.errstate(invalid="ignore"):
@@ -20,4 +20,5 @@ def read_bin(path: Path) -> records.Fields:
         raise BitlocError(
             f"it is cut short, or not float32 x, y, z, intensity: expected a multiple of 16 bytes, found {size:,}."
         )
-    return dict(zip(("x", "y", "z", "intensity"), values.reshape(-1, 5 if has_rings else 4).T, strict=False))
+    fields = dict(zip(("x", "y", "z", "intensity"), values.reshape(-1, 5 if has_rings else 4).T, strict=False))
+    return records.Stored(len(fields["x"]), lambda _: iter([fields]))
