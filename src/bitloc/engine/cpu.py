@@ -71,9 +71,7 @@ class CpuEngine:
 
         return compare
 
-    def _prepare_convolution(
-        self, operation: BinaryConv, columns: int, channels: int
-    ) -> Callable[..., np.ndarray]:
+    def _prepare_convolution(self, operation: BinaryConv, columns: int, channels: int) -> Callable[..., np.ndarray]:
         form, convolve, pool, threads = self.form, convolution_kernel(self.form), self._pool, self.threads
         size, stride, words = operation.kernel, operation.stride, operation.weights.shape[1]
         padded = np.pad(operation.weights, ((0, -channels % SPAN), (0, 0)))
@@ -82,8 +80,13 @@ class CpuEngine:
         by_span = every.reshape(arranged.shape)
 
         def run(bits: np.ndarray, spans: np.ndarray | None = None) -> np.ndarray:
-            weights, outputs = (every, SPAN * len(by_span)) if spans is None else (_aligned(by_span, spans), SPAN * len(spans))
-            sums, blocks = np.empty((len(bits), columns + -columns % form.rows, outputs), np.int32), outputs // form.block
+            weights, outputs = (
+                (every, SPAN * len(by_span)) if spans is None else (_aligned(by_span, spans), SPAN * len(spans))
+            )
+            sums, blocks = (
+                np.empty((len(bits), columns + -columns % form.rows, outputs), np.int32),
+                outputs // form.block,
+            )
             shares = min(threads, sums.size * words // _WORDS_WORTH_A_THREAD)
             if pool is None or shares < 2:
                 convolve(bits, weights, size, stride, sums, 0, blocks)

@@ -106,7 +106,13 @@ def train(
 
 
 def batches(
-    sampler: Sampler, chances: np.ndarray, places: np.ndarray, spacing: float, steps: range, seed: int, progress: Progress
+    sampler: Sampler,
+    chances: np.ndarray,
+    places: np.ndarray,
+    spacing: float,
+    steps: range,
+    seed: int,
+    progress: Progress,
 ) -> Iterator[tuple[int, np.ndarray, tuple[Tensor, Tensor, Tensor]]]:
     """Each step's images, and its rows, targets and shares. They do not depend on where `steps` starts."""
     tree = KDTree(places)
@@ -115,7 +121,11 @@ def batches(
         images, positions, headings = sampler.draw(drawn[step], np.random.default_rng([seed, 2, step]))
         classes, shares = soft_labels(tree, spacing, positions, headings)
         rows = np.unique(classes // HEADINGS)
-        yield step, images, (torch.from_numpy(rows), torch.from_numpy(classes_among(rows, classes)), torch.from_numpy(shares))
+        yield (
+            step,
+            images,
+            (torch.from_numpy(rows), torch.from_numpy(classes_among(rows, classes)), torch.from_numpy(shares)),
+        )
 
 
 def schedule(step: int, steps: int) -> float:

@@ -31,4 +31,6 @@ def tune(
         loss, signs = templates.loss(as_signs(encoder.run(images)).mul_(temperature), rows, *labels)
         (gradient,) = torch.autograd.grad(loss, [signs])
         templates.step(rows[free[rows]], gradient[free[rows]], schedule(step, steps))
-    return replace(graph, operations=(*encoding, template_operation((templates.weights >= 0).numpy(), last.source, last.kernel)))
+    return replace(
+        graph, operations=(*encoding, template_operation((templates.weights >= 0).numpy(), last.source, last.kernel))
+    )

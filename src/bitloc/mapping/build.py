@@ -20,15 +20,17 @@ from bitloc.io.poses import drive_poses
 from bitloc.io.scans import read_scan
 from bitloc.mapping import sensors
 from bitloc.mapping.calibrate import find_look_alikes, spread_out, spread_over
-from bitloc.mapping.chain import follow
+from bitloc.mapping.chain import Aids, follow
 from bitloc.mapping.from_cloud import from_cloud
-from bitloc.mapping.from_drives import from_drives
+from bitloc.mapping.from_drives import checked_keyframes, from_drives
 from bitloc.mapping.groundwork import Groundwork
 from bitloc.mapping.journal import Journal, drive_marks, file_marks, open_journal
+from bitloc.mapping.keyframes import keyframes_of
 from bitloc.mapping.loops import close_loops
 from bitloc.mapping.self_check import self_check
+from bitloc.mapping.skew import settle_skew
+from bitloc.mapping.survey import survey
 from bitloc.progress import Progress, silent
-from bitloc.report.feeds import Aids
 from bitloc.site import layout
 from bitloc.site.finder import Finder
 from bitloc.site.proposer import Proposer
@@ -60,8 +62,10 @@ def build(
     require_device(device)
     if preset != "none":
         require_training(device)
-    sources, aids, trajectory = _as_list(source), Aids(odometry, imu, settings=settings), None
-    bare = poses is None and any(isinstance(s, np.ndarray) or (isinstance(s, File) and is_map_cloud(s)) for s in sources)
+    sources, aids, trajectory = _as_list(source), Aids(odometry, imu, settings), None
+    bare = poses is None and any(
+        isinstance(s, np.ndarray) or (isinstance(s, str | os.PathLike) and is_map_cloud(s)) for s in sources
+    )
     if sensor is not None and not bare:
         raise BitlocError("A drive shows its own sensor. Give a sensor only with a map cloud.")
     if (odometry is not None or imu is not None) and (bare or poses is not None):
@@ -75,10 +79,13 @@ def build(
         else:
             drives = [as_drive(each) for each in sources]
             journal = journal.given(*(mark for drive in drives for mark in drive_marks(drive)))
-            trajectory = _worked_out(drives, aids, journal, progress) if poses is None else None
-            trajectories = [trajectory] if trajectory else _given(drives, _as_list(poses))
-            journal = journal.given(*(array for each in trajectories for array in (each.stamps, each.poses)))
-            groundwork = from_drives(drives, trajectories, preset == "none", journal, progress)
+            if poses is None:
+                trajectory = _worked_out(drives, aids, journal, progress)
+                keyframes = settle_skew(keyframes_of(drives[0], trajectory))
+            else:
+                keyframes = checked_keyframes(drives, _given(drives, _as_list(poses)))
+            journal = journal.given(np.array([[*k.pose.flat, *k.velocity, k.index] for k in keyframes]))
+            groundwork = from_drives(keyframes, preset == "none", journal, progress)
         gpu.result()
         journal = journal.given(steps, seed, device)
         proposer = None if preset == "none" else _network(groundwork, steps, seed, device, journal, progress)
@@ -119,26 +126,30 @@ def _get_gpu_ready(needed: bool) -> None:
 def _of_map(sources: list, given: Any, journal: Journal, progress: Progress) -> tuple[Journal, Groundwork]:
     """Several clouds are tiles of one map."""
     sensor: sensors.Model | Scan | None = None
-    if isinstance(given, File):
+    if isinstance(given, str | os.PathLike):
         sensor = read_scan(given) if Path(given).suffix or Path(given).is_file() else sensors.named(str(given))
     elif given is not None:
         sensor = as_scan(given)
     if all(isinstance(source, np.ndarray) for source in sources):
         arrays = [points for source in sources if len(points := Scan(source).points)]
         chunks, count, marks = iter(arrays), sum(map(len, arrays)), arrays
-    elif all(isinstance(source, File) and is_map_cloud(source) for source in sources):
+    elif all(isinstance(source, str | os.PathLike) and is_map_cloud(source) for source in sources):
         clouds = [open_map(source) for source in sources]
         chunks, count = (chunk for cloud in clouds for chunk in cloud.chunks()), sum(cloud.count for cloud in clouds)
         marks = [np.array(str(file_marks(cloud.files))) for cloud in clouds]
     else:
-        raise BitlocError("Give map clouds or drives, not both. Build from the map, then add a drive with `bitloc update`.")
+        raise BitlocError(
+            "Give map clouds or drives, not both. Build from the map, then add a drive with `bitloc update`."
+        )
     journal = journal.given(*marks, sensor.points if isinstance(sensor, Scan) else sensor)
     return journal, from_cloud(chunks, count, sensor, journal, progress)
 
 
 def _given(drives: list[Drive], poses: list[Poses]) -> list[Trajectory]:
     if len(drives) != len(poses) or not drives:
-        raise BitlocError(f"There are {len(drives)} drives and {len(poses)} sets of poses. Give --poses one for each drive.")
+        raise BitlocError(
+            f"There are {len(drives)} drives and {len(poses)} sets of poses. Give --poses one for each drive."
+        )
     return [drive_poses(drive, given) for drive, given in zip(drives, poses, strict=True)]
 
 
@@ -147,14 +158,21 @@ def _worked_out(drives: list[Drive], aids: Aids, journal: Journal, progress: Pro
         raise BitlocError("Without poses, build from one drive, then add each of the others with `bitloc update`.")
 
     def make() -> dict[str, np.ndarray]:
-        return layout.trajectory_arrays(close_loops(follow(drives[0], aids, progress), progress).trajectory)
+        chain = follow(drives[0], aids, progress)
+        chain = close_loops(chain, survey(chain.keyframes).sensor, progress)
+        groups = chain.joined()
+        return layout.trajectory_arrays(chain.only(groups == np.bincount(groups).argmax(), "the rest")[0])
 
-    files = [Path(given) for given in (aids.odometry, aids.imu) if isinstance(given, File) and Path(given).is_file()]
-    stored = journal.given(aids, file_marks(files)).stage("poses", make, lambda arrays: ({}, arrays), lambda _, arrays: arrays)
+    files = [Path(given) for given in (aids.odometry, aids.imu) if isinstance(given, str | os.PathLike) and Path(given).is_file()]
+    stored = journal.given(aids, file_marks(files)).stage(
+        "poses", make, lambda arrays: ({}, arrays), lambda _, arrays: arrays
+    )
     return layout.trajectory_of(stored)
 
 
-def _network(groundwork: Groundwork, steps: int | None, seed: int, device: str, journal: Journal, progress: Progress) -> Proposer:
+def _network(
+    groundwork: Groundwork, steps: int | None, seed: int, device: str, journal: Journal, progress: Progress
+) -> Proposer:
     def make() -> Proposer:
         from bitloc.mapping.teaching import teach  # only now is torch worth its seconds and its memory
 
@@ -164,12 +182,16 @@ def _network(groundwork: Groundwork, steps: int | None, seed: int, device: str, 
     return journal.stage("network", make, layout.network_parts, lambda *stored: layout.proposer_of(*stored, places))
 
 
-def _finished(groundwork: Groundwork, proposer: Proposer | None, seed: int, journal: Journal, progress: Progress) -> Site:
+def _finished(
+    groundwork: Groundwork, proposer: Proposer | None, seed: int, journal: Journal, progress: Progress
+) -> Site:
     renderer = groundwork.renderer
     finder = Finder(renderer.survey.sensor, groundwork.surfaces, renderer.places, proposer, groundwork.calibration)
     calibration = journal.stage(
         "look-alikes",
-        lambda: find_look_alikes(finder, spread_out(groundwork.recorded, finder) or spread_over(renderer, finder), progress),
+        lambda: find_look_alikes(
+            finder, spread_out(groundwork.recorded, finder) or spread_over(renderer, finder), progress
+        ),
         lambda calibration: ({}, layout.calibration_arrays(calibration)),
         lambda _, arrays: layout.calibration_of(arrays),
     )

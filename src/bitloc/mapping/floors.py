@@ -66,7 +66,9 @@ def standing_places(layer: Layer, density: np.ndarray, spacing: float) -> Places
     floor, column = floor[order], column[order]
     starts = np.flatnonzero((np.diff(column, prepend=-1) != 0) | (np.diff(points[floor, 2], prepend=0) > 0.5))
     weights = np.add.reduceat(density[floor], starts)
-    positions, ups = (np.add.reduceat(v[floor] * density[floor, None], starts) / weights[:, None] for v in (points, normals))
+    positions, ups = (
+        np.add.reduceat(v[floor] * density[floor, None], starts) / weights[:, None] for v in (points, normals)
+    )
     areas = np.diff(starts, append=len(floor)) * layer.voxel**2
     mapped = weights >= _WELL_MAPPED * np.percentile(weights[areas >= min(0.5 * spacing**2, areas.max())], 80)
     positions, ups = positions[mapped] + (0, 0, HEIGHT_M), ups[mapped]
@@ -78,7 +80,7 @@ def standing_places(layer: Layer, density: np.ndarray, spacing: float) -> Places
     # The top of a roof or of a ceiling is a floor too, but sees only sky.
     outlook = np.bincount(part, np.isfinite(_ranges(layer, positions, _OUTLOOK, 24)).mean(axis=1)) / sizes
     large = sizes >= min(_SMALLEST_FLOOR_M2 / spacing**2, sizes.max())
-    kept = (large & (outlook >= 0.5 * outlook[sizes >= 0.1 * sizes.max()].max()))[part]
+    kept = (large & (outlook >= 0.2 * outlook[sizes >= 0.1 * sizes.max()].max()))[part]
     slopes = ups[tree.query(tree.data[kept], range(1, min(13, len(ups)) + 1))[1]].mean(axis=1)
     return Places.grouped(positions[kept], slopes, spacing)
 
@@ -94,4 +96,6 @@ def typical_range(layer: Layer, places: Places) -> float:
 
 def _ranges(layer: Layer, positions: np.ndarray, model: Model, count: int) -> np.ndarray:
     directions = rays(model, count * len(positions), np.random.default_rng(0))
-    return clearances(layer.grid, positions.repeat(count, 0), directions, np.full(len(directions), 60.0)).reshape(-1, count)
+    return clearances(layer.grid, positions.repeat(count, 0), directions, np.full(len(directions), 60.0)).reshape(
+        -1, count
+    )

@@ -34,8 +34,8 @@ _FINE_M, _COARSE_M, _MANY_MEANS = 0.06, 0.16, 12_000_000
 _FEWEST_POINTS = 500
 _POINTS_A_SURFEL = 2.2  # with fewer, surfaces have holes
 _STREET_WIDTH_M = 25.0  # turns the area of the floors into the route that would have mapped them
-# Rendered views fit the map that they come from perfectly. A real scan sees gaps in it, and things that have moved.
-_REAL_FIT, _REAL_CONFLICT = 0.75, 0.04
+# Rendered views fit the map that they come from too well. A real scan sees gaps in it, and things that have moved.
+_BEST_REAL_FIT, _REAL_CONFLICT = 0.9, 0.04
 
 
 class _Shaped(NamedTuple):
@@ -52,14 +52,14 @@ def from_cloud(
 ) -> Groundwork:
     shaped = journal.stage("maps", partial(_shape, chunks, count, progress), _store, _restore)
     surfaces, places, findings = shaped.surfaces, shaped.places, assumed_survey(sensor, shaped.scale)
-    places = replace(places, positions=places.positions + (0, 0, findings.sensor.height - HEIGHT_M))
+    places = replace(places, positions=places.positions + findings.up * (findings.sensor.height - HEIGHT_M))
     renderer, chosen = Renderer(surfaces.fine.grid, places, findings), np.linspace(0, len(places.positions) - 1, 60)
     views = list(thread_map(lambda n: renderer.view(int(chosen[n]), np.random.default_rng(n)), range(len(chosen))))
     ideal = measure_fit(surfaces, findings.sensor, [posed for posed in views if len(posed.view.points)])
     calibration = replace(
         ideal,
         tolerance=float(np.clip(3.5 * np.hypot(shaped.blur, 0.013), ideal.tolerance, 0.2)),
-        usual_fit=_REAL_FIT * ideal.usual_fit,
+        usual_fit=min(ideal.usual_fit, _BEST_REAL_FIT),
         usual_conflict=ideal.usual_conflict + _REAL_CONFLICT,
     )
     return Groundwork(shaped.T_map_local, surfaces, surfaces, renderer, calibration, [], [], 0.0)

@@ -30,10 +30,14 @@ _MAP_ONLY_HELD_OUT = 24
 
 
 def from_drives(
-    drives: Sequence[Drive], trajectories: Sequence[Trajectory], map_only: bool, journal: Journal, progress: Progress
+    keyframes: list[Keyframe], map_only: bool, journal: Journal, progress: Progress
 ) -> Groundwork:
+    if len(keyframes) < _MIN_KEYFRAMES:
+        raise BitlocError(
+            f"A site needs scans from at least {_MIN_KEYFRAMES} different poses, and these have {len(keyframes)}. "
+            "Give a longer drive."
+        )
     progress("Surveying the sensor", 0, 1)
-    keyframes = checked_keyframes(drives, trajectories)
     findings = survey(keyframes)
     progress("Surveying the sensor", 1, 1)
     sensor, T_map_local = findings.sensor, local_frame(keyframes, findings)
@@ -49,7 +53,9 @@ def from_drives(
     )
     views, unseen = (_views(fusion, part) for part in (kept, held_out))
     levels = np.array([posed.T_local_level for posed in views])
-    renderer = Renderer(trial.fine.grid, find_places(levels, driven[:, :3, 3], full.fine.grid, sensor), findings, driven)
+    renderer = Renderer(
+        trial.fine.grid, find_places(levels, driven[:, :3, 3], full.fine.grid, sensor), findings, driven
+    )
     calibration = measure_fit(trial, sensor, unseen or views)
     return Groundwork(T_map_local, full, trial, renderer, calibration, views, held_out, route_m)
 
@@ -62,11 +68,6 @@ def checked_keyframes(drives: Sequence[Drive], trajectories: Sequence[Trajectory
         check_extent(chosen)
         by_drive.append(settle_skew(chosen))
     keyframes = [keyframe for part in by_drive for keyframe in part]
-    if len(keyframes) < _MIN_KEYFRAMES:
-        raise BitlocError(
-            f"A site needs scans from at least {_MIN_KEYFRAMES} different poses, and these have {len(keyframes)}. "
-            "Give a longer drive."
-        )
     check_extent(keyframes)
     for number, part in enumerate(by_drive, 1):
         check_overlay(part, f" of drive {number}" if len(by_drive) > 1 else "")

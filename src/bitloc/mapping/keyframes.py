@@ -63,6 +63,17 @@ def select_keyframes(drive: Drive, trajectory: Trajectory) -> list[Keyframe]:
         )
     if not known.all():
         warnings.warn(f"{(~known).sum()} of {len(drive)} scans have no pose and are left out.", BitlocWarning, 2)
+    return _spread_out(drive, trajectory, stamps, poses, known)
+
+
+def keyframes_of(drive: Drive, trajectory: Trajectory) -> list[Keyframe]:
+    """The same for a trajectory that was worked out from the drive, so has the very stamps of the scans to use."""
+    poses, known = trajectory.at(drive.stamps, 0.0)
+    known &= drive.stamps > np.maximum.accumulate(np.append(-np.inf, drive.stamps[:-1]))
+    return _spread_out(drive, trajectory, drive.stamps, poses, known)
+
+
+def _spread_out(drive: Drive, trajectory: Trajectory, stamps: np.ndarray, poses: np.ndarray, known: np.ndarray) -> list[Keyframe]:
     velocities = trajectory.velocities(stamps)
     accelerations = (trajectory.velocities(stamps + 0.05) - trajectory.velocities(stamps - 0.05)) / 0.1
     keyframes: list[Keyframe] = []
@@ -71,6 +82,14 @@ def select_keyframes(drive: Drive, trajectory: Trajectory) -> list[Keyframe]:
         if distance >= _STEP_M or angle >= _STEP_DEG:
             keyframes.append(Keyframe(drive, index, poses[index], velocities[index], accelerations[index]))
     return keyframes
+
+
+def spaced(keyframes: list[Keyframe], metres: float) -> list[Keyframe]:
+    """One for each stretch of that length. A turn of 20° counts as one too."""
+    poses = np.array([keyframe.pose for keyframe in keyframes])
+    distances, angles = pose_difference(poses[:-1], poses[1:])
+    along = np.append(0, np.cumsum(np.maximum(distances / metres, angles / 20)))
+    return [keyframes[n] for n in np.unique(np.floor(along), return_index=True)[1]]
 
 
 def hold_out(keyframes: list[Keyframe], most: int | None) -> tuple[list[Keyframe], list[Keyframe]]:

@@ -42,7 +42,9 @@ def check_overlay(keyframes: list[Keyframe], whose: str) -> None:
         cause = next(why for loss, why in theories if loss < 1.5 * least + 0.02) if least < _loss(misfits) / 3 else ""
         if cause or np.mean(misfits > 1) >= _REFUSED:
             cause = cause or "Check that they are this drive's, in metres, and of the LiDAR."
-            raise BitlocError(f"The poses{whose} do not make the scans overlay: they miss in {wrong}. {cause} {_OR_LEAVE_OUT}")
+            raise BitlocError(
+                f"The poses{whose} do not make the scans overlay: they miss in {wrong}. {cause} {_OR_LEAVE_OUT}"
+            )
         warnings.warn(f"The poses{whose} miss in {wrong}. The map will be blurred there.", BitlocWarning, stacklevel=2)
 
     along = np.append(0, np.cumsum(pose_difference(poses[:-1], poses[1:])[0]))
@@ -69,7 +71,10 @@ def _neighbours(poses: np.ndarray) -> list[tuple[int, int]]:
     steps = twists_between(poses[:-1], poses[1:]) * (5, 5, 5, 1, 1, 1)
     smooth = np.cumsum(steps, axis=0)[::2]
     change = np.linalg.norm(np.diff(smooth, 2, axis=0), axis=1)
-    starts = {*(2 * np.argsort(-change)[: _PAIRS // 2]).tolist(), *np.linspace(0, len(poses) - 2, _PAIRS // 2).astype(int).tolist()}
+    starts = {
+        *(2 * np.argsort(-change)[: _PAIRS // 2]).tolist(),
+        *np.linspace(0, len(poses) - 2, _PAIRS // 2).astype(int).tolist(),
+    }
     pairs = []
     for start in sorted(starts):
         distances, angles = pose_difference(poses[start], poses[start + 1 : start + 1 + _APART_KEYFRAMES])
@@ -140,10 +145,16 @@ def _theories(
     yield "They fit with each rotation transposed.", make_pose(turns.swapaxes(1, 2), positions)
     for shift, order in ((-1, "w x y z"), (1, "x y z w")):
         reordered = Rotation.from_quat(np.roll(Rotation.from_matrix(turns).as_quat(), shift, 1)).as_matrix()
-        yield f"They fit with their quaternions read as {order}: name the columns in a header.", make_pose(reordered, positions)
+        yield (
+            f"They fit with their quaternions read as {order}: name the columns in a header.",
+            make_pose(reordered, positions),
+        )
     yield "They fit in reverse order.", poses[::-1]
     ratio = np.median(np.linalg.norm(measured[:, :3, 3], axis=1) / np.linalg.norm(given[:, :3, 3], axis=1).clip(1e-9))
-    yield f"They fit with their positions multiplied by {ratio:.3g}: give them in metres.", make_pose(turns, ratio * positions)
+    yield (
+        f"They fit with their positions multiplied by {ratio:.3g}: give them in metres.",
+        make_pose(turns, ratio * positions),
+    )
 
     T_body_sensor = _mounting(given, measured)
     angle, offset = pose_difference(T_body_sensor, np.eye(4))[::-1]
@@ -166,8 +177,13 @@ def _theories(
 
 def _mounting(given: np.ndarray, measured: np.ndarray) -> np.ndarray:
     """The X for which given·X is nearest X·measured. Its offset is left out of the first step, which finds its turn."""
-    theirs, ours = (np.vstack([m[:, :3, 3], 10 * Rotation.from_matrix(m[:, :3, :3]).as_rotvec()]) for m in (given, measured))
+    theirs, ours = (
+        np.vstack([m[:, :3, 3], 10 * Rotation.from_matrix(m[:, :3, :3]).as_rotvec()]) for m in (given, measured)
+    )
     left, _, right = np.linalg.svd(theirs.T @ ours)
     turn = left * (1, 1, np.linalg.det(left @ right)) @ right
-    levers, gaps = (given[:, :3, :3] - np.eye(3)).reshape(-1, 3), (measured[:, :3, 3] @ turn.T - given[:, :3, 3]).ravel()
+    levers, gaps = (
+        (given[:, :3, :3] - np.eye(3)).reshape(-1, 3),
+        (measured[:, :3, 3] @ turn.T - given[:, :3, 3]).ravel(),
+    )
     return make_pose(turn, np.linalg.solve(levers.T @ levers + 0.01 * np.eye(3), levers.T @ gaps))

@@ -35,10 +35,14 @@ def optimize(poses: np.ndarray, edges: Sequence[Edge]) -> tuple[np.ndarray, np.n
         misfits = np.square(residuals / _FALSE).sum(axis=1) * doubtful
         roots = 1 / (1 + misfits) if round_ >= 2 else np.ones(len(edges))
         blocks = (roots[:, None, None, None] * whitening[:, None] @ jacobians).reshape(-1, 6, 6)
-        jacobian = bsr_array((blocks, ends, 2 * np.arange(len(edges) + 1)), (6 * len(edges), 6 * len(poses))).tocsc()[:, 6:]
+        jacobian = bsr_array((blocks, ends, 2 * np.arange(len(edges) + 1)), (6 * len(edges), 6 * len(poses))).tocsc()[
+            :, 6:
+        ]
         solver = splu((jacobian.T @ jacobian).tocsc(), "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
         step = np.append(np.zeros(6), -solver.solve(jacobian.T @ (roots[:, None] * residuals).ravel())).reshape(-1, 6)
-        poses = make_pose(Rotation.from_rotvec(step[:, 3:]).as_matrix() @ poses[:, :3, :3], poses[:, :3, 3] + step[:, :3])
+        poses = make_pose(
+            Rotation.from_rotvec(step[:, 3:]).as_matrix() @ poses[:, :3, :3], poses[:, :3, 3] + step[:, :3]
+        )
         if round_ >= 2 and abs(step).max() < 1e-3:
             break
     return poses, misfits < 1

@@ -75,4 +75,6 @@ def rays(model: Model, count: int, rng: np.random.Generator) -> np.ndarray:
     """Unit directions, denser near the horizon, where those that survive a scan's thinning are."""
     elevation = np.radians(10 * np.sinh(rng.uniform(*np.arcsinh([model.low_deg / 10, model.high_deg / 10]), count)))
     azimuth = np.radians(model.azimuth_deg) * rng.uniform(-0.5, 0.5, count)
-    return np.column_stack([np.cos(elevation) * np.cos(azimuth), np.cos(elevation) * np.sin(azimuth), np.sin(elevation)])
+    return np.column_stack(
+        [np.cos(elevation) * np.cos(azimuth), np.cos(elevation) * np.sin(azimuth), np.sin(elevation)]
+    )

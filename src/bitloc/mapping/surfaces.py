@@ -68,7 +68,10 @@ class Fusion:
     def finest_voxel(self, unseen: list[PosedView]) -> float:
         """The smallest voxel that keeps the map within its size, and leaves few holes for unseen views to fall in."""
         points, fresh = self.means.means()[0], [posed.local_points() for posed in unseen]
-        voxel, both = voxel_within(points, 1.75 * self.means.voxel, surfel_budget(self._route_m)), np.vstack([points, *fresh])
+        voxel, both = (
+            voxel_within(points, 1.75 * self.means.voxel, surfel_budget(self._route_m)),
+            np.vstack([points, *fresh]),
+        )
         while voxel < self.sensor.scale / 38:
             # Thinning keeps the first point of each voxel, so a fresh point survives only where the map has none.
             kept = thin(both, voxel, 0.0, np.inf, len(both))

@@ -18,12 +18,20 @@ _CLEARANCE_M = 0.3
 
 
 class Renderer:
-    def __init__(self, grid: SurfelGrid, places: Places, survey: Survey, T_local_sensor: np.ndarray | None = None):
-        """With the poses of a drive or, for a bare map, none."""
+    def __init__(
+        self,
+        grid: SurfelGrid,
+        places: Places,
+        survey: Survey,
+        T_local_sensor: np.ndarray | None = None,
+        from_route: bool = True,
+    ):
+        """With the poses of a drive or, for a bare map, none. `from_route` says that all places were seen from it."""
         self.grid, self.places, self.survey = grid, places, survey
         self._tilts_driven, self._anchors = survey.sensor.R_mount_sensor[None], places.positions
         if T_local_sensor is not None:
             self._tilts_driven = np.array([levelling_rotation(up) for up in T_local_sensor[:, 2, :3]])
+        if T_local_sensor is not None and from_route:
             route = route_points(T_local_sensor[:, :3, 3], places.spacing / 2)[0]
             self._anchors = route[KDTree(route).query(places.positions)[1]]
 

@@ -51,7 +51,9 @@ class Tiles(NamedTuple):
     def cells(self, first: int, last: int) -> tuple[np.ndarray, slice]:
         """The (N, 3) voxels of a run of pages, counted from 0, and their numbers."""
         nodes = self.pages[8 * (first + 1) : 8 * (last + 1)]
-        node_corners = (2 * self.corners[first:last, None] + np.indices((2, 2, 2), np.int32).reshape(3, 8).T).reshape(-1, 3)
+        node_corners = (2 * self.corners[first:last, None] + np.indices((2, 2, 2), np.int32).reshape(3, 8).T).reshape(
+            -1, 3
+        )
         bricks = _members(nodes, node_corners)
         start = int(nodes[nodes[:, :2].any(axis=1), 2][0])
         cells = _members(self.bricks[start : start + len(bricks)], bricks)

@@ -57,7 +57,16 @@ def fit_surfels(points: np.ndarray, weights: np.ndarray, voxel: float) -> tuple[
     order = brick_order(cells)
     cells, means, totals = cells[order], means[order], totals[order]
     tiles, surfels = Tiles.of(cells), np.empty(len(cells), np.uint32)
-    _fit(tiles.directory(), tiles.pages, tiles.bricks, cells, means / voxel - cells, points * (1 / voxel), weights, surfels)
+    _fit(
+        tiles.directory(),
+        tiles.pages,
+        tiles.bricks,
+        cells,
+        means / voxel - cells,
+        points * (1 / voxel),
+        weights,
+        surfels,
+    )
     return cells, surfels, totals
 
 

@@ -92,6 +92,19 @@ def traits(surfels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return normals, flat, opacities
 
 
+@kernel
+def surfels_under(grid: SurfelGrid, points: np.ndarray, tolerance: float) -> np.ndarray:
+    """For each point, the nearest surfel if that is within a voxel and its plane within the tolerance, or -1."""
+    directory, pages, bricks, surfels, voxel = grid
+    found = np.empty(len(points), np.int64)
+    for p in range(len(points)):
+        x, y, z = points[p, 0] / voxel, points[p, 1] / voxel, points[p, 2] / voxel
+        s, dx, dy, dz = nearest_surfel(directory, pages, bricks, surfels, x, y, z)
+        nx, ny, nz = normal_of(surfels[max(s, 0)])
+        found[p] = s if dx * dx + dy * dy + dz * dz < 1 and abs(nx * dx + ny * dy + nz * dz) * voxel < tolerance else -1
+    return found
+
+
 @inline
 def nearest_surfel(
     directory: np.ndarray, pages: np.ndarray, bricks: np.ndarray, surfels: np.ndarray, x: float, y: float, z: float

@@ -37,15 +37,15 @@ def town(fixed: Rng, daily: Rng, length: float = 1000.0, loop: bool = False, reb
                     side_of_block = origin, yaw, hand, start + 10, end - 10
                     middle = origin + yaw_rotation(yaw) @ ((start + end) / 2, 0, 0)
                     if (np.linalg.norm(new_part - middle, axis=1) < _REBUILT_WITHIN_M).any():
-                        _street_side(World((1, 1), np.random.default_rng(0)), fixed, daily, *side_of_block)  # draws what it would have
+                        _street_side(
+                            World((1, 1), np.random.default_rng(0)), fixed, daily, *side_of_block
+                        )  # draws what it would have
                         anew = np.random.default_rng([hand + 1, *(100 * middle).astype(int).tolist()])
                         _street_side(world, anew, daily, *side_of_block)
                     else:
                         _street_side(world, fixed, daily, *side_of_block)
     traffic = ((CAR, 1.75, 8.0, 90.0), (CAR, -1.75, -8.0, 90.0), (PERSON, 7.0, 1.3, 50.0), (PERSON, -7.0, -1.3, 50.0))
-    return Scene(
-        world, Route(route, speed=8.0, sensor_height=1.8, lane=1.75, corner_m=5), traffic=traffic
-    )
+    return Scene(world, Route(route, speed=8.0, sensor_height=1.8, lane=1.75, corner_m=5), traffic=traffic)
 
 
 def _street_side(

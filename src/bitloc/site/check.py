@@ -68,7 +68,9 @@ class SelfCheck:
         if len(self.weak_spots) > 8:
             lines.append(f"  {len(self.weak_spots) - 8} more weak spots are listed in site.json.")
         if self.grade == "unsafe":
-            lines.append("  A wrong pose most often means that the map has one place in two positions. Check its poses.")
+            lines.append(
+                "  A wrong pose most often means that the map has one place in two positions. Check its poses."
+            )
         elif self.grade == "poor":
             lines.append("  Unless the site is bare or repeats itself, check that its surfaces are not doubled.")
         return "\n".join(lines)

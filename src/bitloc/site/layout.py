@@ -93,7 +93,9 @@ def trajectory_of(arrays: Arrays) -> Trajectory:
 def surface_arrays(surfaces: SurfaceMap) -> Arrays:
     arrays = {"sizes": np.array([surfaces.fine.voxel, surfaces.coarse.voxel, surfaces.search_step])}
     for name, layer in (("fine", surfaces.fine), ("coarse", surfaces.coarse)):
-        arrays |= {f"{name}.{key}": array for key, array in (*layer.tiles._asdict().items(), ("surfels", layer.surfels))}
+        arrays |= {
+            f"{name}.{key}": array for key, array in (*layer.tiles._asdict().items(), ("surfels", layer.surfels))
+        }
     return arrays
 
 

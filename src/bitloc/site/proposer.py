@@ -57,7 +57,9 @@ class Proposer:
             groups = np.flatnonzero(np.logical_or.reduceat(allowed, np.arange(0, len(allowed), GROUP)))
             numbers = (groups[:, None] * GROUP + np.arange(GROUP)).ravel()
             numbers = numbers[numbers < len(allowed)]
-            poses, scores = self.places.decode(self.sums(view, groups), self.temperature, count, allowed[numbers], numbers)
+            poses, scores = self.places.decode(
+                self.sums(view, groups), self.temperature, count, allowed[numbers], numbers
+            )
         else:
             poses, scores = self._gpu.one(view, count, allowed)
         order = np.argsort(-scores, kind="stable")

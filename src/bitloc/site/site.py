@@ -65,7 +65,11 @@ class Site:
     def mounted(self, T_base_sensor: np.ndarray) -> "Site":
         """The same site for a sensor that is mounted otherwise than the one that mapped it, on a base with z up."""
         up = checked_pose(T_base_sensor, "The mounting")[2, :3]
-        if np.array_equal(T_base_sensor, np.eye(4)) or up @ self.sensor.up > _SAME_MOUNTING:
+        return self if np.array_equal(T_base_sensor, np.eye(4)) else self.upright_at(up)
+
+    def upright_at(self, up: np.ndarray) -> "Site":
+        """The same, given the up direction in the sensor's axes."""
+        if up @ self.sensor.up > _SAME_MOUNTING:
             return self
         return replace(self, finder=replace(self.finder, sensor=replace(self.sensor, up=tuple(up.tolist()))))
 

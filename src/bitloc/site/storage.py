@@ -60,7 +60,9 @@ def reserved(folder: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise BitlocError(f"Another build or update is writing {folder}. Wait for it, or give another folder.") from None
+        raise BitlocError(
+            f"Another build or update is writing {folder}. Wait for it, or give another folder."
+        ) from None
     try:
         yield
     finally:
@@ -92,11 +94,17 @@ def write(folder: Path, description: dict[str, Any], parts: dict[str, Arrays]) -
                         entry.unlink()
 
 
+def require_site(folder: Path) -> None:
+    if not (folder / MANIFEST).is_file():
+        remedy = (
+            "Run its `bitloc build` again to finish it" if (folder / WORK).exists() else "Make one with `bitloc build`"
+        )
+        raise BitlocError(f"{folder} is not a bitloc site: it has no {MANIFEST}. {remedy}.")
+
+
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Arrays]]:
     while True:
-        if not (folder / MANIFEST).is_file():
-            remedy = "Run its `bitloc build` again to finish it" if (folder / WORK).exists() else "Make one with `bitloc build`"
-            raise BitlocError(f"{folder} is not a bitloc site: it has no {MANIFEST}. {remedy}.")
+        require_site(folder)
         text = (folder / MANIFEST).read_bytes()
         try:
             with damage_reported(folder):

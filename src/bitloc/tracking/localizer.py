@@ -92,8 +92,7 @@ class Localizer(Tracker):
         believed = sighting.fit >= least
         if self._coasted:
             believed = believed and allows(4 * track.covariance, track.expected(frame)[0], sighting.alignment.pose)
-            doubted = believed or self._coasted % _VICINITY_M = 15.0
-_SEARCH_EVERY == 0
+            doubted = believed or self._coasted % _SEARCH_EVERY == 0
         else:
             doubted = not believed or sighting.fit < usual or opinion is Opinion.OBJECTS
         if doubted:

@@ -24,6 +24,8 @@ class Odometry(Tracker):
     def __init__(self, settings: Settings | None = None):
         super().__init__(settings)
         self._scale, self._misses, self._moving_start = 0.0, 0, True
+        self.restarts = 0
+        """How often scans stopped fitting the ones before. Across each, the poses are joined only by a guess."""
 
     def update(self, scan: Scan | np.ndarray, odometry: np.ndarray | None = None) -> Estimate:
         """`odometry` is T_odom_sensor at the scan's stamp."""
@@ -44,7 +46,7 @@ class Odometry(Tracker):
         self._misses = 0 if alignment else self._misses + (len(frame.points) >= MIN_POINTS)
         if self._misses >= _PATIENCE:
             reckoner.restart()
-            self._misses = 0
+            self._misses, self.restarts = 0, self.restarts + 1
         if alignment or not track.keyframes:
             reckoner.extend(frame, alignment, self._scale / 7)
         weak = alignment.diagnosis.weak(track.motion.pose[:3, 3]) if alignment else ()
