@@ -43,7 +43,7 @@ def test_pose_files_read_the_same_however_they_were_saved(tmp_path, form):
         (CLEAN + "1 2 3\n", "line 3: found 3 columns"),
         (CLEAN.replace("-3.5", "nan"), "line 1: 'nan'"),
         (CLEAN.replace("0.6 0 0.8", "0 0 0"), "line 2: the quaternion"),
-        ("1 0 0 0 0 1 0 0 0 0 1 0\n", "found 12 columns"),
+        ("1 2 3 4 5 6 7 8 9 10 11\n", "found 11 columns"),
         (CLEAN.replace("1700000001.5", "1700000000.5"), "line 2: the same stamp as line 1"),
     ],
 )

@@ -29,6 +29,7 @@ _HOMES = {
     "localize": "report.runs",
     "run_odometry": "report.runs",
     "evaluate": "report.evaluation",
+    "inspect": "report.inspection",
     "build": "mapping.build",
     "run_demo": "demo",
 }

@@ -12,7 +12,17 @@ import bitloc
 from bitloc.cli.display import shown_progress
 
 if TYPE_CHECKING:
+    from bitloc.io.recording import Recording
     from bitloc.tracking.settings import Settings
+
+
+def open_drive(path: str, args: Namespace) -> "Recording":
+    return bitloc.open_drive(path, args.topic, args.deskewed)
+
+
+def inspect(args: Namespace) -> None:
+    found = bitloc.inspect(args.path, args.topic, args.deskewed)
+    print(json.dumps(asdict(found), indent=1) if args.json else found)
 
 
 def demo(args: Namespace) -> None:
@@ -38,7 +48,7 @@ def build(args: Namespace) -> None:
 
 
 def localize(args: Namespace) -> None:
-    drive, start = bitloc.open_drive(args.drive), None
+    drive, start = open_drive(args.drive, args), None
     if args.initial_pose:
         from bitloc.geometry.poses import make_pose, yaw_rotation
 
@@ -52,9 +62,10 @@ def localize(args: Namespace) -> None:
 
 
 def odometry(args: Namespace) -> None:
+    drive = open_drive(args.drive, args)
     with shown_progress() as progress:
         outcomes = bitloc.run_odometry(
-            args.drive, args.output, progress, odometry=args.odometry, imu=args.imu, settings=_settings(args)
+            drive, args.output, progress, odometry=args.odometry, imu=args.imu, settings=_settings(args)
         )
     _summarize(outcomes, args.output)
 
@@ -80,7 +91,7 @@ def _summarize(outcomes: Counter[str], output: str) -> None:
 
 
 def evaluate(args: Namespace) -> None:
-    evaluation = bitloc.evaluate(args.run, args.reference)
+    evaluation = bitloc.evaluate(args.run, args.reference, args.topic)
     print(json.dumps(asdict(evaluation), indent=1) if args.json else evaluation)
 
 

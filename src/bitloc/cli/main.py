@@ -10,6 +10,12 @@ from importlib.metadata import version
 from bitloc.errors import BitlocError
 
 
+def _add_drive_options(command: argparse.ArgumentParser) -> None:
+    """For every command that opens a drive; `commands.open_drive` applies them."""
+    command.add_argument("--topic", metavar="NAME", help="the LiDAR of a bag that has several, or a nuScenes scene")
+    command.add_argument("--deskewed", action="store_true", help="the scans are corrected for motion already")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="bitloc", description="LiDAR localization from one scan, on one CPU core.")
     parser.add_argument("--version", action="version", version=f"bitloc {version('bitloc')}")
@@ -23,6 +29,11 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "--length", type=float, default=400.0, metavar="METRES", help="of the route; default: %(default)s"
     )
+
+    inspect = command("inspect", "Say what a file holds, what looks wrong, and what to run next.", "drive.mcap")
+    inspect.add_argument("path", metavar="PATH", help="a scan, map cloud, drive, bag, trajectory, IMU log, run or site")
+    _add_drive_options(inspect)
+    inspect.add_argument("--json", action="store_true", help="print one JSON object")
 
     build = command("build", "Make a site from drives with poses.", "drive/scans --poses drive/poses.tum -o site")
     build.add_argument("source", nargs="+", metavar="SOURCE", help="a folder of PCD, PLY, .bin, LAS or LAZ scans")
@@ -41,12 +52,13 @@ def _parser() -> argparse.ArgumentParser:
     localize.add_argument("site", metavar="SITE", help="a folder made by `bitloc build`")
     odometry = command("odometry", "Follow a drive with no map.", "drive/scans -o run --imu imu.csv")
     for follows in (localize, odometry):
-        follows.add_argument("drive", metavar="DRIVE", help="a folder of scans, or one scan")
+        follows.add_argument("drive", metavar="DRIVE", help="a bag, a data set's folder, a folder of scans, or a scan")
+        _add_drive_options(follows)
         follows.add_argument("-o", "--output", required=True, metavar="RUN", help="a new folder, or a run to replace")
-        follows.add_argument("--odometry", metavar="FILE", help="a TUM trajectory from the wheels")
-        follows.add_argument("--mounting", metavar="FILE", help="T_base_sensor, if the odometry is of the base")
-        follows.add_argument("--imu", metavar="FILE", help="CSV: stamp,gx,gy,gz,ax,ay,az")
-        follows.add_argument("--imu-mounting", metavar="FILE", help="T_imu_sensor, if their axes differ")
+        follows.add_argument("--odometry", metavar="FILE_OR_TOPIC", help="a trajectory from the wheels, or a TF frame")
+        follows.add_argument("--mounting", metavar="FILE", help="T_base_sensor; default: from a bag's TF, or none")
+        follows.add_argument("--imu", metavar="FILE_OR_TOPIC", help="CSV: stamp,gx,gy,gz,ax,ay,az")
+        follows.add_argument("--imu-mounting", metavar="FILE", help="T_imu_sensor; default: from a bag's TF, or none")
     localize.add_argument(
         "--initial-pose", nargs=4, type=float, metavar=("X", "Y", "Z", "YAW_DEG"), help="roughly; it is checked"
     )
@@ -73,15 +85,16 @@ def _parser() -> argparse.ArgumentParser:
         help="bound weak rotations by a mean rate and its greatest error, in rad/s",
     )  # fmt: skip
     register.add_argument("--dictionary", metavar="FILE", help="label the scene, and remember it in this JSON file")
-    register.add_argument("-o", "--output", metavar="CLOUD", help="write the aligned SOURCE, as .pcd or .ply")
+    register.add_argument("-o", "--output", metavar="CLOUD", help="write the aligned SOURCE, as PCD, PLY, LAS or LAZ")
     register.add_argument("--threads", type=int, default=1, metavar="N", help="default: %(default)s")
     register.add_argument("--json", action="store_true", help="print one JSON object")
 
     evaluate = command("evaluate", "Compare a run or a trajectory with a reference.", "run drive/poses.tum")
     evaluate.add_argument("run", metavar="RUN_OR_TRAJECTORY")
     evaluate.add_argument(
-        "reference", metavar="REFERENCE", help="a TUM trajectory in the same frame, on the same clock"
+        "reference", metavar="REFERENCE", help="in the same frame: a pose file, a data set's folder, or BAG:TOPIC"
     )
+    evaluate.add_argument("--topic", metavar="NAME", help="the LiDAR, if the reference is a bag that has several")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 

@@ -36,6 +36,15 @@ class Scan:
                     raise BitlocError(f"A scan's {name} must have shape {valid.shape}, not {values.shape}.")
                 object.__setattr__(self, name, values[keep])
 
+    @classmethod
+    def of_valid(
+        cls, points: np.ndarray, intensity: np.ndarray | None, times: np.ndarray | None, stamp: float | None
+    ) -> "Scan":
+        """Without the checks, for a reader whose arrays are already contiguous, of the right types, and valid."""
+        scan = object.__new__(cls)
+        vars(scan).update(points=points, intensity=intensity, times=times, stamp=stamp)
+        return scan
+
     def __len__(self) -> int:
         return len(self.points)
 

@@ -17,6 +17,8 @@ class Trajectory:
     """(N,) seconds, rising."""
     poses: np.ndarray
     """(N, 4, 4) T_world_sensor."""
+    stamps_assumed: bool = False
+    """True when the source has no clock, so that the poses can be paired only by their order."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stamps", np.asarray(self.stamps, np.float64))

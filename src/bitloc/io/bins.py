@@ -1,24 +1,80 @@
-"""Headerless `.bin` scans: four floats a point (KITTI) or five (nuScenes)."""
+"""Headerless `.bin` scans: rows of four floats (KITTI, MulRan) or five (nuScenes), and NCLT's and Oxford's own."""
 
-from typing import BinaryIO
+import os
+from collections.abc import Sequence
+from typing import BinaryIO, Literal
 
 import numpy as np
 
 from bitloc.errors import BitlocError
+from bitloc.geometry.scan import MAX_POINTS
 from bitloc.io import records
 
+Form = Literal["fours", "fives", "nclt", "oxford"]
+_POINT_BYTES: dict[Form, int] = {"fours": 16, "fives": 20, "nclt": 8, "oxford": 16}
+_FOLDER_FORMS: dict[str, Form] = {"velodyne_sync": "nclt", "velodyne_left": "oxford", "velodyne_right": "oxford"}
+_NCLT_STEP_M, _NCLT_ZERO = 0.005, 20_000
+_FILES_TRIED, _VALUES_TRIED = 9, 400_000
 
-def open_bin(stream: BinaryIO, limit: int) -> records.Stored:
-    size = records.bytes_left(stream)
-    records.check_count(size // 16, limit)
-    values = np.fromfile(stream, "<f4")
-    # A size can fit both layouts. Read in fives, only nuScenes has small whole ring numbers in the last place.
-    rings = values[4::5]
-    with np.errstate(invalid="ignore"):
-        has_rings = size % 20 == 0 and rings.any() and ((rings == rings.round()) & (rings >= 0) & (rings < 256)).all()
-    if not has_rings and size % 16:
+
+def open_bin(stream: BinaryIO, limit: int, form: Form | None = None) -> records.Stored:
+    form, size = form or form_of([stream.name]), records.bytes_left(stream)
+    step = _POINT_BYTES[form]
+    count = records.check_count(size // step, limit)
+    if size % step:
         raise BitlocError(
-            f"it is cut short, or not float32 x, y, z, intensity: expected a multiple of 16 bytes, found {size:,}."
+            f"it is cut short: expected a multiple of {step} bytes, such as {(count + 1) * step:,}, found {size:,}. "
+            "Copy it again."
         )
-    fields = dict(zip(("x", "y", "z", "intensity"), values.reshape(-1, 5 if has_rings else 4).T, strict=False))
-    return records.Stored(len(fields["x"]), lambda _: iter([fields]))
+    return records.Stored(count, lambda _: iter([_fields(stream.read(size), form)]))
+
+
+def _fields(body: bytes, form: Form) -> records.Fields:
+    if form == "nclt":
+        x, y, z = (np.frombuffer(body, "<u2").reshape(-1, 4).T[:3].astype(np.float64) - _NCLT_ZERO) * _NCLT_STEP_M
+        return {"x": x, "y": y, "z": z, "intensity": np.frombuffer(body, np.uint8)[6::8]}
+    values = np.frombuffer(body, "<f4")
+    columns = values.reshape(4, -1) if form == "oxford" else values.reshape(-1, _POINT_BYTES[form] // 4).T
+    return {"x": columns[0], "y": columns[1], "z": columns[2], "intensity": columns[3]}
+
+
+def form_of(files: Sequence[str]) -> Form:
+    """The one form of a folder's files. A size may fit both widths, or be cut to the wrong one, so values decide."""
+    tried = files[:: len(files) // _FILES_TRIED + 1]
+    own = _FOLDER_FORMS.get(os.path.basename(os.path.dirname(os.path.abspath(files[0]))))
+    if own == "nclt":
+        return own
+    plausible, verdicts = False, []
+    for file in tried:
+        values = np.fromfile(file, "<f4", min(_VALUES_TRIED if not own else MAX_POINTS, os.path.getsize(file) // 4))
+        rows = values[: len(values) // 20 * 20].reshape(-1, 20)  # five points of four, or four of five
+        rows = rows[:: len(rows) // 200 + 1]
+        # Read at the wrong width, every column holds some of each, so the intensities take negative coordinates.
+        fours, fives = not (rows[:, 3::4] < 0).any(), not (rows[:, 3::5] < 0).any()
+        plausible |= fours or fives
+        if own and not fours and not fives:
+            return own
+        if verdict := ("fours" if fours else "fives") if fours != fives else _period(rows):
+            verdicts.append(verdict)
+        if len(verdicts) == 2:
+            break
+    if len(set(verdicts)) == 1:
+        return verdicts[0]  # type: ignore[return-value]
+    sizes = np.array([os.path.getsize(file) for file in tried])
+    in_fours, in_fives = (sizes % 16 == 0).all(), (sizes % 20 == 0).all()
+    if not verdicts and (plausible or len(tried) > 3) and (in_fours != in_fives or sizes.max() < 80):
+        return "fives" if in_fives and not in_fours else "fours"
+    raise BitlocError(
+        "neither sizes nor values show whether a point is 4 floats (x, y, z, intensity) or 5 (with a ring). "
+        "Save the scans in one of those forms, or as PCD."
+    )
+
+
+def _period(rows: np.ndarray) -> Form | None:
+    """The width at which the columns clearly differ from one another, if there is one."""
+    if len(rows) < 10:
+        return None
+    with np.errstate(invalid="ignore"):
+        sizes = np.log1p(abs(np.nan_to_num(rows.astype(np.float64), posinf=0, neginf=0))).mean(axis=0)
+    left_by_fours, left_by_fives = (sizes.reshape(-1, width).var(axis=0).mean() for width in (4, 5))
+    return "fours" if 10 * left_by_fours < left_by_fives else "fives" if 10 * left_by_fives < left_by_fours else None

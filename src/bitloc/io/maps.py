@@ -12,8 +12,10 @@ import numpy as np
 import yaml
 
 from bitloc.errors import BitlocError, BitlocWarning
+from bitloc.io.fields import scan_from_fields
+from bitloc.io.listing import BAG_SUFFIXES, names_in, parent_of
 from bitloc.io.records import MAX_MAP_POINTS, Fields
-from bitloc.io.scans import open_cloud, scan_from_fields
+from bitloc.io.scans import open_cloud
 from bitloc.io.tables import read_text
 
 _SUFFIXES = (".pcd", ".ply", ".las", ".laz")
@@ -57,7 +59,7 @@ def is_map_cloud(path: str | os.PathLike[str]) -> bool:
         return True
     files = _clouds_in(path)
     if len(files) == 1:
-        return not any(entry.is_dir() or entry.suffix in (".bag", ".mcap", ".db3", ".bin") for entry in path.iterdir())
+        return not (names_in(path, (*BAG_SUFFIXES, ".bin")) or any(map(Path.is_dir, path.iterdir())))
     return len(files) > 1 and not (path / "times.txt").exists() and _are_tiles(files)
 
 
@@ -79,14 +81,14 @@ def open_map(path: str | os.PathLike[str]) -> MapCloud:
 
 
 def _clouds_in(folder: Path) -> list[Path]:
-    return sorted(f for f in folder.iterdir() if f.suffix.lower() in _SUFFIXES and f.name[0] != "." and f.is_file())
+    return [folder / name for name in names_in(folder, _SUFFIXES)]
 
 
 def _autoware_files(folder: Path) -> list[Path]:
     """Tiles lie in the folder of their list, or in a folder beside it, which may be named like the single file."""
     if (folder / _AUTOWARE_MAP).is_file():
         return [folder / _AUTOWARE_MAP]
-    inside, beside = folder / _AUTOWARE_TILES, Path(os.path.abspath(folder)).parent / _AUTOWARE_TILES
+    inside, beside = folder / _AUTOWARE_TILES, parent_of(folder) / _AUTOWARE_TILES
     if listing := next((file for file in (inside, beside) if file.is_file()), None):
         names = _listed_tiles(listing)
         homes = [folder, *sorted(filter(Path.is_dir, folder.iterdir()))] if listing == inside else [folder]

@@ -5,12 +5,10 @@ import re
 from pathlib import Path
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from bitloc.errors import BitlocError
-from bitloc.geometry.poses import make_pose
+from bitloc.io.pose_tables import read_rows
 from bitloc.io.tables import parse_table, read_table, read_text
-from bitloc.io.trajectories import has_w_first, read_trajectory
 
 _POSE_FORMS = "a 4×4 or 3×4 matrix, x y z qx qy qz qw, one TUM line, or the JSON of `bitloc register`"
 
@@ -19,11 +17,8 @@ def read_pose(path: Path) -> np.ndarray:
     values = _numbers(path, "T_target_source")
     if values.shape in ((4, 4), (3, 4), (1, 16), (1, 12), (16, 1), (12, 1)):
         return np.vstack([values.reshape(-1, 4), (0, 0, 0, 1)])[:4]
-    if values.shape == (1, 8):
-        return read_trajectory(path).poses[0]
-    if values.shape == (1, 7) and abs(np.linalg.norm(values[0, 3:]) - 1) < 0.1:
-        w_first = has_w_first(read_table(path))
-        return make_pose(Rotation.from_quat(np.roll(values[0, 3:], -w_first)).as_matrix(), values[0, :3])
+    if values.shape in ((1, 7), (1, 8)):
+        return read_rows(read_table(path)).poses[0]
     raise BitlocError(f"{path} holds {len(values)} rows of {values.shape[1]} numbers. A pose is {_POSE_FORMS}.")
 
 

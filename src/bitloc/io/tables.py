@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,9 @@ import numpy as np
 from bitloc.errors import BitlocError
 
 _COMMENT = re.compile(r"#(?!N/A|VALUE!|REF!|DIV/0!|NUM!|NAME\?)")  # a spreadsheet's error is a cell
+_STAMP = r".*(stamp|time).*|t|ts|(.*[_.])?secs?"
+_DEGREES = re.compile(r"(?<![a-z])(deg(rees?)?|dps)(?![a-z])|°")
+_NANOSECONDS = r"(.*[_.])?n(ano)?secs?"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Table:
     """Each row's line number."""
     headers: list[list[str]]
     """The lower-case words of each line above the first row, without units in brackets."""
+    in_degrees: bool = False
+    """Whether those lines speak of degrees."""
 
     @property
     def width(self) -> int:
@@ -35,9 +40,16 @@ class Table:
                 return [matches[0] for matches in found]
         return None
 
+    def named_stamps(self) -> np.ndarray | None:
+        """Seconds, if a header names them. ROS exports may split the stamp, or put the record time before it."""
+        if columns := self.named([r"(.*[_.])?secs?", _NANOSECONDS]):
+            return self.numbers(columns) @ (1, 1e-9)
+        columns = self.named([r".*header.stamp"]) or self.named([_STAMP])
+        return to_seconds(self.numbers(columns)[:, 0]) if columns else None
+
     def numbers(self, columns: Sequence[int]) -> np.ndarray:
         """(rows, columns), all finite."""
-        values = np.array([[_number(row[column]) for column in columns] for row in self.rows])
+        values = np.array([[_number(row[column]) for column in columns] for row in self.rows]).reshape(-1, len(columns))
         if (bad := np.argwhere(~np.isfinite(values))).size:
             row, column = bad[0]
             cell = self.rows[row][columns[column]][:40]
@@ -60,7 +72,7 @@ def read_table(path: Path) -> Table:
 
 def parse_table(path: Path, text: str) -> Table:
     table = Table(path, [], [], [])
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(lines := text.splitlines(), 1):
         content, *comment = _COMMENT.split(line, maxsplit=1)
         cells = _cells(content)
         if not table.rows and 2 * sum(math.isfinite(_number(cell)) for cell in cells) <= len(cells):
@@ -72,7 +84,17 @@ def parse_table(path: Path, text: str) -> Table:
                 )
             table.rows.append(cells)
             table.lines.append(number)
-    return table
+    above = " ".join(lines[: table.lines[0] - 1] if table.lines else [])
+    return replace(table, in_degrees=_DEGREES.search(above.lower()) is not None)
+
+
+def read_stamps(path: Path) -> np.ndarray:
+    """Seconds from a file with one stamp a line, perhaps after the line's number."""
+    table = read_table(path)
+    counted = table.width == 2 and (np.diff(table.numbers([0])[:, 0]) == 1).all() and table.rows[0][0] in ("0", "1")
+    if table.width > 1 and not (counted and all("." in row[1] or len(row[1]) > 9 for row in table.rows[1:])):
+        raise BitlocError(f"{path} has {table.width} columns. Give one stamp a line, with a decimal point.")
+    return to_seconds(table.numbers([-1])[:, 0])
 
 
 def to_seconds(stamps: np.ndarray) -> np.ndarray:

@@ -1,44 +1,73 @@
-"""TUM trajectories: `stamp x y z qx qy qz qw`, a pose a line."""
+"""Trajectory files: TUM, KITTI, CSV with a header, and each data set's own ground truth."""
 
 import os
-import re
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from bitloc.errors import BitlocError
-from bitloc.geometry.poses import make_pose
+from bitloc.errors import BitlocError, BitlocWarning
+from bitloc.geometry.poses import invert
 from bitloc.geometry.trajectory import Trajectory
-from bitloc.io.tables import Table, read_table, to_seconds
+from bitloc.io import kitti, nuscenes
+from bitloc.io.pose_tables import PoseRows, euler_poses, read_rows
+from bitloc.io.stamps import ASSUMED_PERIOD_S
+from bitloc.io.tables import read_stamps, read_table
 
-_COLUMN_NAMES = [
-    r".*(stamp|time).*|t|ts|sec",
-    *(rf"(t|p|.*pos.*|p_.*|trans.*)?[_.]?{axis}" for axis in "xyz"),
-    *(rf"(q|q_.*|.*quat.*|.*orientation|rot.*)[_.]?{axis}" for axis in "xyzw"),
-]
+# As the data sets publish them: x, y, z, roll, pitch, yaw on the vehicle.
+_OXFORD_INS = (-1.7132, 0.1181, 1.1948, -0.0125, 0.0400, 0.0050)
+_OXFORD_LEFT = (-0.60072, -0.34077, -0.26837, -0.0053948, -0.041998, -3.1337)
+_OXFORD_RIGHT = (-0.61153, 0.55676, -0.27023, 0.0027052, -0.041999, -3.1357)
+_MULRAN_OUSTER = (1.7042, -0.021, 1.8047, *np.radians([0.0001, 0.0003, 179.6654]))
 
 
 def read_trajectory(path: str | os.PathLike[str]) -> Trajectory:
-    """Read T_world_sensor poses. A header that names the columns overrides their TUM order."""
-    path = Path(path)
+    """Read T_world_sensor poses. A data set's own ground truth is brought to its LiDAR."""
+    return read_described(Path(path))[0]
+
+
+def read_described(path: Path, scans: Path | None = None) -> tuple[Trajectory, str]:
+    """The trajectory, and how the file was read. `scans` is the folder of the drive that it belongs to, if known."""
+    if path.suffix.lower() == ".json" and (path.parent / "sample_data.json").is_file():
+        return nuscenes.read_poses(path.parent), "nuScenes' ego poses, brought to the LiDAR"
     table = read_table(path)
     if not table.lines:
         raise BitlocError(f"{path} holds no poses. Each line should be: stamp x y z qx qy qz qw.")
-    values = table.numbers(_columns(path, table))
-    norms = np.linalg.norm(values[:, 4:], axis=1)
-    if (bad := np.flatnonzero(abs(norms - 1) > 0.1)).size:
+    rows, home = read_rows(table), Path(os.path.abspath(scans)) if scans else None
+    if rows.w_first:
+        warnings.warn(f"{path} has {rows.form}.", BitlocWarning, stacklevel=3)
+    poses, form, folders = rows.poses, rows.form, kitti.side_folders(path)
+    if rows.matrices and rows.stamps is None:
+        poses, calibration = kitti.lidar_poses(path, poses, [*([home, home.parent] if home else []), *folders])
+        form += f", of KITTI's camera, brought to the LiDAR by {calibration}" if calibration else ""
+    elif rows.matrices and path.stem.startswith("global_pose"):
+        poses, form = poses @ euler_poses(np.array(_MULRAN_OUSTER)), f"{form}, of MulRan's car, brought to the LiDAR"
+    elif table.named(["northing", "utm_zone", "velocity_north"]):
+        side, lidar = ("right", _OXFORD_RIGHT) if home and home.name == "velodyne_right" else ("left", _OXFORD_LEFT)
+        poses = poses @ invert(euler_poses(np.array(_OXFORD_INS))) @ euler_poses(np.array(lidar))
+        form += f", of Oxford's INS, brought to the {side} LiDAR"
+    stamps = _side_stamps(folders, len(poses)) if rows.stamps is None else rows.stamps
+    if stamps is None:
+        return Trajectory(np.arange(len(poses)) * ASSUMED_PERIOD_S, poses, stamps_assumed=True), form
+    return _in_order(path, rows, stamps, poses), form
+
+
+def _side_stamps(folders: Sequence[Path], count: int) -> np.ndarray | None:
+    """For poses without their own, those of a `times.txt` with as many, if they rise."""
+    listed = (read_stamps(folder / "times.txt") for folder in folders if (folder / "times.txt").is_file())
+    return next((stamps for stamps in listed if len(stamps) == count and (np.diff(stamps) > 0).all()), None)
+
+
+def _in_order(path: Path, rows: PoseRows, stamps: np.ndarray, poses: np.ndarray) -> Trajectory:
+    stamps, first, group = np.unique(stamps, return_index=True, return_inverse=True)
+    if (clash := np.flatnonzero(abs(poses - poses[first][group]).max(axis=(1, 2)) > 2e-3)).size:
         raise BitlocError(
-            f"{path}, line {table.lines[bad[0]]}: the quaternion has length {norms[bad[0]]:.3g}, not 1. "
-            "Each line should be: stamp x y z qx qy qz qw."
-        )
-    stamps, first, group = np.unique(to_seconds(values[:, 0]), return_index=True, return_inverse=True)
-    if (clash := np.flatnonzero(abs(values - values[first][group]).max(axis=1) > 1e-3)).size:
-        raise BitlocError(
-            f"{path}, line {table.lines[clash[0]]}: the same stamp as line {table.lines[first[group[clash[0]]]]}, "
+            f"{path}, line {rows.lines[clash[0]]}: the same stamp as line {rows.lines[first[group[clash[0]]]]}, "
             "with another pose. Save the stamps with all of their digits."
         )
-    return Trajectory(stamps, make_pose(Rotation.from_quat(values[first, 4:]).as_matrix(), values[first, 1:4]))
+    return Trajectory(stamps, poses[first])
 
 
 def as_trajectory(source: Trajectory | str | os.PathLike[str]) -> Trajectory:
@@ -57,23 +86,3 @@ def pose_cells(pose: np.ndarray) -> list[str]:
 
 def tum_line(stamp: float, pose: np.ndarray) -> str:
     return f"{stamp:.6f} {' '.join(pose_cells(pose))}\n"
-
-
-def has_w_first(table: Table) -> bool:
-    """Whether a header puts the quaternion's w before its x, y and z."""
-    return any(re.search(r"w\b.*x\b.*y\b.*z$", " ".join(names)) for names in table.headers)
-
-
-def _columns(path: Path, table: Table) -> list[int]:
-    if named := table.named(_COLUMN_NAMES):
-        return named
-    has_index = table.width == 9 and (np.diff(table.numbers([0])[:, 0]) == 1).all()
-    if table.width != 8 and not has_index:
-        raise BitlocError(
-            f"{path}, line {table.lines[0]}: found {table.width} columns. "
-            "A TUM trajectory has 8: stamp x y z qx qy qz qw."
-        )
-    columns = list(range(table.width - 8, table.width))
-    if has_w_first(table):
-        columns[4:] = [*columns[5:], columns[4]]
-    return columns

@@ -1,6 +1,5 @@
 """Comparing a run or a trajectory with a reference."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 from bitloc.errors import BitlocError
 from bitloc.geometry.poses import pose_difference
 from bitloc.geometry.trajectory import Trajectory
-from bitloc.io.trajectories import as_trajectory
+from bitloc.io.poses import Given, read_poses
 from bitloc.report.runs import read_run
 
 RIGHT_M, RIGHT_DEG, WRONG_M = 0.5, 5.0, 2.0
@@ -61,14 +60,24 @@ def right_and_wrong(estimated: np.ndarray, true: np.ndarray) -> tuple[np.ndarray
     return (distance <= RIGHT_M) & (angle <= RIGHT_DEG), distance > WRONG_M
 
 
-def evaluate(run: Trajectory | str | os.PathLike[str], reference: Trajectory | str | os.PathLike[str]) -> Evaluation:
-    """Pair by stamp and measure, without aligning the two. In a run, a scan with no pose counts as not right."""
+def evaluate(run: Given, reference: Given, topic: str | None = None) -> Evaluation:
+    """Pair by stamp and measure, without aligning the two. In a run, a scan with no pose counts as not right.
+
+    Poses with no stamps pair by order. `topic` chooses the LiDAR if the reference is a bag with several.
+    """
     if not isinstance(run, Trajectory) and Path(run).is_dir():
-        stamps, poses, stamps_assumed = read_run(Path(run))
+        (stamps, poses, stamps_assumed), by_order = read_run(Path(run)), False
     else:
-        trajectory = as_trajectory(run)
-        stamps, poses, stamps_assumed = trajectory.stamps, trajectory.poses, False
-    reference = as_trajectory(reference)
+        trajectory = read_poses(run, topic=topic)
+        stamps, poses, stamps_assumed, by_order = trajectory.stamps, trajectory.poses, False, trajectory.stamps_assumed
+    reference = read_poses(reference, topic=topic)
+    if by_order or reference.stamps_assumed:
+        if len(stamps) != len(reference):
+            raise BitlocError(
+                f"The run has {len(stamps)} scans and the reference {len(reference)} poses, and one has no stamps, so "
+                "they cannot be paired. Put its times.txt beside it, or give one pose a scan."
+            )
+        stamps = reference.stamps
     true, paired = reference.at(stamps, 0.0 if stamps_assumed else _MAX_GAP_S)
     overlapping = (stamps >= reference.stamps[0]) & (stamps <= reference.stamps[-1])
     if not paired.any() or paired.sum() <= overlapping.sum() / 2 or (stamps_assumed and not paired.all()):

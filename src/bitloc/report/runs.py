@@ -32,6 +32,11 @@ _POSE_COLUMNS = ("x", "y", "z", "qx", "qy", "qz", "qw")
 COLUMNS = ("index", "stamp", "state", *_POSE_COLUMNS, "fit", "rival_fit", "milliseconds", "reason", "deviation", "weak")
 _FORMAT = "bitloc-run"
 UNREADABLE = "the scan could not be read"
+EMPTY, _FEW_POINTS = "the scan is empty or nearly so", 60
+_UNTIMED = (
+    "The scans have no usable point times, so the motion during each sweep is not corrected. "
+    "Record the driver's time field or, if they are deskewed already, give --deskewed."
+)
 
 
 def localize(
@@ -74,7 +79,7 @@ def _write_run(
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "run.json").write_text(json.dumps({"format": _FORMAT, "stamps_assumed": drive.stamps_assumed}))
     outcomes: Counter[str] = Counter()
-    unreadable = 0
+    unreadable, empty, settled = 0, 0, drive.deskewed
     with (folder / "poses.tum").open("w", 1) as poses, (folder / "scans.csv").open("w", 1, newline="") as table:
         rows = csv.writer(table, lineterminator="\n")
         rows.writerow(COLUMNS)
@@ -84,10 +89,15 @@ def _write_run(
             except BitlocError as error:
                 warnings.warn(str(error), BitlocWarning, stacklevel=2)
                 scan, reason = Scan(np.empty((0, 3)), stamp=stamp), UNREADABLE
+            if len(scan) < _FEW_POINTS:
+                empty += 1
+            elif scan.times is None and not settled:
+                settled = True
+                warnings.warn(_UNTIMED, BitlocWarning, stacklevel=2)
             start = time.perf_counter()
             estimate = estimator(index, scan)
             evidence = f"{estimate.fit:.3f}", f"{estimate.rival_fit:.3f}", f"{1e3 * (time.perf_counter() - start):.2f}"
-            pose, reason = estimate.T_map_sensor, reason or estimate.reason
+            pose, reason = estimate.T_map_sensor, reason or estimate.reason or EMPTY * (len(scan) < _FEW_POINTS)
             rows.writerow(
                 [
                     index,
@@ -106,6 +116,10 @@ def _write_run(
             unreadable += reason == UNREADABLE
     if unreadable == len(drive):
         raise BitlocError("None of the scans could be read.")
+    if empty == len(drive):
+        raise BitlocError(
+            f"All {empty} scans are empty or nearly so. Check the topic, and that the sensor was running."
+        )
     return outcomes
 
 

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from bitloc.errors import BitlocError
 from bitloc.geometry.poses import checked_pose
 from bitloc.geometry.trajectory import twists_between
+from bitloc.io.stamps import JUMP_S
 from bitloc.tracking.settings import Settings
 
 _USUAL_INTERVAL_S = 0.1
-_LATE_S = 1.0  # a stamp further back than this is a clock that was reset, not a scan out of order
 _LONGEST_S = 30.0  # no velocity lasts so long: the clock has jumped, or the robot was paused
 _FASTEST = 70.0  # m/s: odometry that claims more was reset
 _IMU_GAP_S, _IMU_SAMPLES = 0.1, 40_000
@@ -47,7 +47,7 @@ class Senses:
             raise BitlocError("An IMU sample is a stamp, three rates in rad/s and three accelerations.") from error
         if not (math.isfinite(time) and (abs(sample) < 1e6).all()):
             return
-        if self._times and time < self._times[-1] - _LATE_S:
+        if self._times and time < self._times[-1] - JUMP_S:
             self._times, self._samples = [], []
         if not self._times or time > self._times[-1]:
             self._times.append(time)
@@ -77,7 +77,7 @@ class Senses:
         if stamp is None or not math.isfinite(stamp):
             stamp = 0.0 if self.stamp is None else self.stamp + self.usual_interval
         interval = self.until(float(stamp))
-        if self.stamp is not None and (abs(interval.seconds) < 1e-4 or interval.seconds < -_LATE_S):
+        if self.stamp is not None and (abs(interval.seconds) < 1e-4 or interval.seconds < -JUMP_S):
             interval = Interval(0.0, self.usual_interval, None, None)
         elif interval.seconds == _LONGEST_S:
             interval = Interval(0.0, _LONGEST_S, None, None)
