@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from bitloc import BitlocError, BitlocWarning, Scan, open_drive, read_scan
 from bitloc.io.pcd import write_pcd
+from bitloc.io.poses import drive_poses
 
 POINTS = np.random.default_rng(0).uniform(-40, 40, (60, 3)).round(2)
 INTENSITY = np.arange(60)
@@ -71,7 +72,7 @@ def test_las_keeps_large_coordinates_and_notices_a_cut(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_cut_file_is_named(tmp_path, name):
+def test_case_20_a_cut_file_is_named(tmp_path, name):
     with pytest.raises(BitlocError, match=f"{name}.*cut short"):
         read_scan(saved(tmp_path, name, FILES[name][:-78]))
 
@@ -90,6 +91,24 @@ def test_damage_gives_a_valid_scan_or_our_own_error(tmp_path, name, changes):
         assert name in str(error)
 
 
+def test_case_20_a_pcd_cut_between_two_points_gives_both_sizes(tmp_path):
+    with pytest.raises(BitlocError, match=r"a\.pcd.*expected 1,560 bytes of points, found 1,534"):
+        read_scan(saved(tmp_path, "a.pcd", FILES["binary.pcd"][:-26]))
+
+
+@pytest.mark.parametrize("encoding", ["binary", "binary_compressed", "binary_compressed without padding"])
+def test_case_21_padding_lower_case_types_doubles_and_a_count_of_zero(tmp_path, encoding):
+    padded = np.zeros(60, [("x", "f8"), ("_", "u1", 3), ("y", "f8"), ("z", "f8"), ("end", "u1")])
+    padded["x"], padded["y"], padded["z"] = POINTS.T
+    body = padded.tobytes()
+    if encoding != "binary":
+        raw = b"".join(padded[name].tobytes() for name in ("xyz" if " " in encoding else padded.dtype.names))
+        body = struct.pack("<II", len(packed := lzf.compress(raw, 2 * len(raw))), len(raw)) + packed
+    header = "FIELDS x _ y z _\nSIZE 8 1 8 8 1\nTYPE f u f f u\nCOUNT 0 3 1 1 1\nWIDTH 30\nHEIGHT 2\n"
+    path = saved(tmp_path, "a.pcd", f"{header}DATA {encoding.split()[0]}\n".encode() + body)
+    assert np.array_equal(read_scan(path).points, POINTS)
+
+
 def test_a_header_that_claims_too_much_is_refused(tmp_path):
     with pytest.raises(BitlocError, match="limit"):
         read_scan(saved(tmp_path, "a.pcd", pcd("binary", b"", 10**12)))
@@ -102,7 +121,7 @@ def test_an_empty_cloud_is_an_empty_scan(tmp_path, encoding):
     assert len(read_scan(saved(tmp_path, "a.pcd", pcd(encoding, b"", 0)))) == 0
 
 
-def test_a_viewpoint_is_reported_and_not_applied(tmp_path):
+def test_case_22_a_viewpoint_is_reported_and_not_applied(tmp_path):
     with pytest.warns(BitlocWarning, match="VIEWPOINT"):
         scan = read_scan(saved(tmp_path, "a.pcd", pcd("ascii", ROWS, extra="VIEWPOINT 5 0 0 1 0 0 0\n")))
     assert np.allclose(scan.points, POINTS)
@@ -118,7 +137,7 @@ def test_a_viewpoint_is_reported_and_not_applied(tmp_path):
         ("t", 4321, 1, 0),
     ],
 )
-def test_point_times_become_seconds_after_the_stamp(tmp_path, field, origin, per_second, first):
+def test_case_01_point_times_become_seconds_after_the_stamp(tmp_path, field, origin, per_second, first):
     times = np.linspace(0, 0.1, 60)
     raw = (origin + np.append(times[:-1], 3.6)) * per_second  # the last one is a stray
     header = f"FIELDS x y z {field}\nSIZE 8 8 8 8\nTYPE F F F F\nPOINTS 60\nDATA binary\n".encode()
@@ -142,13 +161,22 @@ def make_folder(folder, names):
         ([f"135784724{n}000000.pcd" for n in (1, 2, 3)], [1357847241, 1357847242, 1357847243]),
     ],
 )
-def test_a_folder_is_in_numeric_order_without_strays(tmp_path, names, stamps):
-    folder = make_folder(tmp_path / "scans", [*names, "map.pcd", "._2.pcd", "notes1.txt"])
+def test_case_18_a_folder_is_in_numeric_order_without_strays(tmp_path, names, stamps):
+    folder = make_folder(tmp_path / "scans", [*names, "map.pcd", "map_v2.pcd", "._2.pcd", "notes1.txt"])
     drive = open_drive(folder)
     assert [scan.points[0, 0] for scan in drive] == [1, 2, 3]
     assert drive.stamps_assumed == (stamps is None) and drive.stamps.tolist() == pytest.approx(
         stamps or [0, 0.1, 0.2], abs=1e-6
     )
+
+
+def test_case_16_a_folder_skips_a_repeated_stamp_and_its_pose(tmp_path):
+    folder = make_folder(tmp_path / "scans", ["1.pcd", "2.pcd", "3.pcd"])
+    (tmp_path / "times.txt").write_text("5.5\n5.5\n7.25\n")
+    (tmp_path / "poses.txt").write_text("".join(f"{x} 0 0 0 0 0 1\n" for x in (1, 2, 3)))
+    with pytest.warns(BitlocWarning, match="Skipped 1 of the 3"):
+        drive = open_drive(folder)
+    assert [scan.points[0, 0] for scan in drive] == drive_poses(drive, tmp_path).poses[:, 0, 3].tolist() == [1, 3]
 
 
 def test_times_beside_a_folder_are_used_and_must_match(tmp_path, monkeypatch):

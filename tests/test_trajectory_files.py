@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from bitloc import BitlocError, read_trajectory, write_trajectory
+from bitloc import BitlocError, BitlocWarning, read_trajectory, write_trajectory
 
 CLEAN = "1700000000.5 500000.125 4000000.25 -3.5 0 0 0.6 0.8\n1700000001.5 500001.125 4000000.25 -3.5 0 0.6 0 0.8\n"
 WXYZ = CLEAN.replace("0 0 0.6 0.8", "0.8 0 0 0.6").replace("0 0.6 0 0.8", "0.8 0 0.6 0")
+ROS_NAMES = [f"position.{axis}" for axis in "xyz"] + [f"orientation.{axis}" for axis in "xyzw"]
 SAME = {
     "clean": CLEAN,
     "windows": "\ufeff" + CLEAN.replace("\n", " \r\n\r\n"),
@@ -20,12 +21,22 @@ SAME = {
     + "".join(f"{n} {x}\n" for n, x in enumerate(WXYZ.splitlines())),
     "a column of notes": "stamp x y z qx qy qz qw note\n" + CLEAN.replace("\n", " checked\n"),
     "euroc": "#timestamp [ns],p_RS_R_x [m],p_RS_R_y [m],p_RS_R_z [m],q_RS_w [],q_RS_x [],q_RS_y [],q_RS_z []\n" + WXYZ,
+    "rostopic": "%time,field.header.stamp,"
+    + ",".join(f"field.pose.{name}" for name in ROS_NAMES)
+    + "\n"
+    + "".join(f"1800000000000000000 {line}\n" for line in CLEAN.splitlines()),
+    "seconds and nanoseconds": "sec,nsec,x,y,z,qx,qy,qz,qw\n" + CLEAN.replace(".5 5", " 500000000 5"),
+    "angles": "time,x,y,z,roll (deg),pitch (deg),yaw (deg)\n"
+    + CLEAN.replace("0 0 0.6 0.8", "0 0 73.73979529").replace("0 0.6 0 0.8", "0 73.73979529 0"),
+    "matrices": "1700000000.5 0.28 -0.96 0 500000.125 0.96 0.28 0 4000000.25 0 0 1 -3.5\n"
+    "1700000001.5 0.28 0 0.96 500001.125 0 1 0 4000000.25 -0.96 0 0.28 -3.5\n",
     "shuffled and repeated": CLEAN.splitlines()[1] + "\n" + CLEAN,
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*w x y z")
 @pytest.mark.parametrize("form", SAME)
-def test_pose_files_read_the_same_however_they_were_saved(tmp_path, form):
+def test_case_24_pose_files_read_the_same_however_they_were_saved(tmp_path, form):
     (tmp_path / "poses.txt").write_bytes(SAME[form].encode())
     trajectory = read_trajectory(tmp_path / "poses.txt")
     assert np.allclose(trajectory.stamps, [1700000000.5, 1700000001.5], rtol=0, atol=1e-6)
@@ -47,15 +58,27 @@ def test_pose_files_read_the_same_however_they_were_saved(tmp_path, form):
         (CLEAN.replace("1700000001.5", "1700000000.5"), "line 2: the same stamp as line 1"),
     ],
 )
-def test_a_bad_pose_file_says_where_and_why(tmp_path, text, message):
+def test_case_24_and_case_26_a_bad_pose_file_says_where_and_why(tmp_path, text, message):
     (tmp_path / "poses.txt").write_text(text)
     with pytest.raises(BitlocError, match=message):
         read_trajectory(tmp_path / "poses.txt")
 
 
-def test_writing_keeps_every_digit_that_matters(tmp_path):
+def test_case_28_writing_keeps_every_digit_that_matters(tmp_path):
     (tmp_path / "a.tum").write_text(CLEAN)
     first = read_trajectory(tmp_path / "a.tum")
     write_trajectory(tmp_path / "b.tum", first)
     second = read_trajectory(tmp_path / "b.tum")
     assert np.array_equal(first.stamps, second.stamps) and np.allclose(first.poses, second.poses, rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("form", ["wxyz", "euroc"])
+def test_case_25_an_order_other_than_tums_is_reported(tmp_path, form):
+    (tmp_path / "poses.csv").write_text(SAME[form])
+    with pytest.warns(BitlocWarning, match="quaternions in the order w x y z, as its header says"):
+        assert read_trajectory(tmp_path / "poses.csv").poses[0, 2, 2] == pytest.approx(1)
+
+
+def test_case_26_a_rounded_quaternion_is_normalized(tmp_path):
+    (tmp_path / "poses.txt").write_text("0.5 1 2 3 0 0 0.71 0.71\n")
+    assert np.allclose(read_trajectory(tmp_path / "poses.txt").poses[0, :3, :3], [[0, -1, 0], [1, 0, 0], [0, 0, 1]])

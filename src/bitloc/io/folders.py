@@ -31,6 +31,7 @@ _HOMES = {
     "sensor_data/Ouster": MULRAN,
 }
 """Where each layout keeps its scans."""
+_MOST_STRAYS = 5
 _NAMED_STAMP = re.compile(r"(\d+\.\d+|[1-9]\d{8,18})(\.pcd)?\.\w+$")
 
 
@@ -85,7 +86,7 @@ def _suffix(name: str) -> str:
 def _scan_names(folder: Path) -> list[str]:
     names = names_in(folder, SCAN_SUFFIXES)
     if not names:
-        inner = [sub for sub in sorted(folder.glob("*/")) + sorted(folder.glob("sequences/*/")) if _holds_scans(sub)]
+        inner = [sub for sub in sorted(folder.glob("sequences/*")) + sorted(folder.glob("*")) if _holds_scans(sub)]
         raise BitlocError(
             f"{folder} holds no scan files ({', '.join(SCAN_SUFFIXES)}) and no bag. "
             f"Give the folder that does{f', such as {inner[0]}' if inner else ''}."
@@ -93,7 +94,7 @@ def _scan_names(folder: Path) -> list[str]:
     # A merged map.pcd or map_v2.pcd often lies among the scans, which are many and named alike.
     shapes = [re.sub(r"\d+(\.\d+)?", "0", name[:-4]) for name in names]
     usual, count = Counter(sorted(shapes, key=lambda shape: "0" not in shape)).most_common(1)[0]
-    if "0" in usual and count > len(names) / 2:
+    if "0" in usual and len(names) - count < min(count, _MOST_STRAYS):
         names = [name for name, shape in zip(names, shapes, strict=True) if shape == usual]
     else:
         names = [name for name, shape in zip(names, shapes, strict=True) if "0" in shape] or names

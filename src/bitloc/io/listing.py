@@ -21,7 +21,7 @@ def bag_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path] if path.name.lower().endswith(BAG_SUFFIXES) else []
     names = names_in(path, BAG_SUFFIXES)
-    if names and not (path / "metadata.yaml").exists() and len(names_in(path, SCAN_SUFFIXES)) > len(names) + 1:
+    if names and ((path / "scans").is_dir() or len(names_in(path, SCAN_SUFFIXES)) > len(names) + 1):
         return []
     copies = {f"{name}.zstd" for name in names} | {
         name.replace(".bag", ".orig.bag") for name in names if ".bag" in name

@@ -100,7 +100,8 @@ def _autoware_files(folder: Path) -> list[Path]:
                 return tiles
         if listing == inside:
             raise BitlocError(f"None of the tiles that {listing} lists is in {folder}. Copy them there.")
-    return _clouds_in(folder / _AUTOWARE_MAP) if (folder / _AUTOWARE_MAP).is_dir() else []
+    homes = (folder / _AUTOWARE_MAP, (folder / _AUTOWARE_MAP).with_suffix(""))
+    return next((_clouds_in(home) for home in homes if home.is_dir()), [])
 
 
 def _listed_tiles(listing: Path) -> set[str]:

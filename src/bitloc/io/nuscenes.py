@@ -41,7 +41,7 @@ def find_scene(path: Path, chosen: str | None) -> tuple[Path, list[str]] | None:
         return None
     if chosen is None and len(scenes) == 1:
         (chosen,) = scenes
-    if chosen not in scenes:
+    if chosen is None or chosen not in scenes:
         listed = ", ".join(f"{title} ({len(scenes[title])} scans)" for title in sorted(scenes)[:10])
         raise BitlocError(
             f"{path} holds {len(scenes)} nuScenes scenes{f', and none is {chosen}' if chosen else ''}. "

@@ -10,6 +10,7 @@ TIME_FIELDS: dict[str, tuple[float, ...]] = {
     "gps_time": (1.0,),
 }
 """Field names, and the units in seconds that each is found in."""
+_SAMPLE = np.arange(256) * 0.6180339887 % 1  # even, and never in step with the rows of an organized cloud
 _SHORTEST_SWEEP_S, _LONGEST_SWEEP_S = 0.005, 0.55
 
 
@@ -18,7 +19,9 @@ def settle_times(times: np.ndarray, units: tuple[float, ...], stamp: float | Non
 
     Returns the number of strays, or None when the values do not describe one sweep.
     """
-    sample = times[:: len(times) // 256 | 1].copy()
+    if not len(times):
+        return None
+    sample = times[(_SAMPLE * len(times)).astype(np.intp)]
     sample.sort()
     first, last = _sweep_ends(sample)
     span = last - first

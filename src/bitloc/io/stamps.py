@@ -9,6 +9,7 @@ from bitloc.errors import BitlocError, BitlocWarning
 ASSUMED_PERIOD_S = 0.1
 JUMP_S = 1.0
 """A stamp further back than this is a clock that was reset, not a scan out of order."""
+_LEAP_S = 30.0  # a clock that steps so far ahead did not pass the times between
 _LASTING = 3  # scans
 
 
@@ -44,5 +45,8 @@ def usable_stamps(stamps: np.ndarray, source: object) -> np.ndarray:
 
 def lived_twice(stamps: np.ndarray) -> np.ndarray:
     """Which stamps a clock that jumped back passed more than once. Nothing can be paired with those by time."""
-    runs = np.split(stamps, np.flatnonzero(np.diff(stamps) < -JUMP_S) + 1)
-    return np.sum([(stamps >= run.min()) & (stamps <= run.max()) for run in runs if len(run)], axis=0) > 1
+    steps = np.diff(stamps)
+    if not (steps < -JUMP_S).any():
+        return np.zeros(len(stamps), bool)
+    runs = np.split(stamps, np.flatnonzero((steps < -JUMP_S) | (steps > _LEAP_S)) + 1)
+    return np.sum([(stamps >= run.min()) & (stamps <= run.max()) for run in runs], axis=0) > 1

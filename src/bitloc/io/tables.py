@@ -49,7 +49,8 @@ class Table:
 
     def numbers(self, columns: Sequence[int]) -> np.ndarray:
         """(rows, columns), all finite."""
-        values = np.array([[_number(row[column]) for column in columns] for row in self.rows]).reshape(-1, len(columns))
+        values = np.array([[_number(row[column]) for column in columns] for row in self.rows])
+        values = values.reshape(len(self.rows), len(columns))
         if (bad := np.argwhere(~np.isfinite(values))).size:
             row, column = bad[0]
             cell = self.rows[row][columns[column]][:40]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bitloc.errors import BitlocError
 from bitloc.io.imu import is_imu_log, read_imu
 from bitloc.io.tables import read_table
 from bitloc.io.trajectories import read_described
@@ -14,6 +15,9 @@ _FASTEST = 70.0  # m/s
 
 
 def describe_table(path: Path) -> Inspection:
+    with path.open("rb") as stream:
+        if bytes(2) in stream.read(4096):
+            raise BitlocError(f"{path} is not a scan, a bag or a text table. Unpack or convert it first.")
     if path.suffix.lower() != ".json" and is_imu_log(read_table(path)):
         return _describe_imu(path)
     trajectory, form = read_described(path)

@@ -49,9 +49,6 @@ def _describe_site(path: Path) -> Inspection:
     found.facts["grade"] = site.check.grade
     if site.check.grade in ("poor", "unsafe"):
         found.problems.append(f"Its self-check graded it {site.check.grade}. Map the weak spots with another drive.")
-    found.next += [
-        command("localize", path, "DRIVE", "-o", "run"),
-        command("update", path, "DRIVE"),
-        command("export", path, "-o", "map.pcd"),
-    ]
+    found.next.append(command("localize", path, "DRIVE", "-o", "run"))
+    found.next.extend([command("update", path, "DRIVE"), command("export", path, "-o", "map.pcd")])
     return found

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 import zstandard
 
 from bitloc.errors import BitlocError, BitlocWarning
@@ -21,6 +22,7 @@ from bitloc.io.faults import DAMAGE, reading
 from bitloc.io.listing import bag_files
 from bitloc.io.records import MAX_UNPACKED_BYTES
 from bitloc.io.stamps import JUMP_S
+from bitloc.io.tables import read_text
 
 _ZSTD = b"\x28\xb5\x2f\xfd"  # no CDR message begins so
 _FILE_BEST_RATIO = 100
@@ -28,8 +30,8 @@ _UNSIZED_MESSAGE_BYTES = 1 << 28
 
 
 class Topic:
-    def __init__(self, bag: "Bag", name: str, type: str, encoding: str, parts: list[tuple[Storage, np.ndarray]]):
-        self.name, self.type, self.encoding, self._source = name, type, encoding, f"{name} in {bag.path}"
+    def __init__(self, path: Path, name: str, type: str, encoding: str, parts: list[tuple[Storage, np.ndarray]]):
+        self.name, self.type, self.encoding, self._source = name, type, encoding, f"{name} in {path}"
         self._parts = sorted(((file, _in_time_order(rows)) for file, rows in parts), key=lambda part: part[1][0, 0])
         self._rows = np.vstack([rows for _, rows in self._parts])
         self._files = [file for file, rows in self._parts for _ in range(len(rows))]
@@ -42,9 +44,8 @@ class Topic:
 
     def decode(self, place: int, decoder: Callable[[Bytes], Any] | None = None) -> Any:
         """One message, as rosbags gives it or as `decoder` makes of its bytes."""
-        file = self._files[place]
-        with reading(f"message {place} of {self.name} in {file.path}"):
-            raw = self._plain(file.read(*self._rows[place, 1:].tolist()))
+        with reading(f"message {place} of {self}"):
+            raw = self._plain(self._stored(place))
             return decoder(raw) if decoder else messages.deserialize(raw, self.type, self.encoding)
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
@@ -70,7 +71,7 @@ class Topic:
         for place, head in enumerate(heads):
             with suppress(*DAMAGE):
                 if head[:4] == _ZSTD and self.encoding == "cdr":
-                    head = unpack(self._files[place].read(*self._rows[place, 1:].tolist()), "zstd", HEAD_BYTES)
+                    head = unpack(self._stored(place), "zstd", HEAD_BYTES)
                 found[place] = messages.header_stamp(head, self.encoding)
         if np.isnan(found).all():
             self.decode(0)
@@ -86,6 +87,9 @@ class Topic:
             return self._rows[places, 0] / 1e9
         return np.where(stamps == 0, np.nan, stamps) if known.max() > 1e8 else stamps
 
+    def _stored(self, place: int) -> Bytes:
+        return self._files[place].read(*self._rows[place, 1:].tolist())
+
     def _plain(self, raw: Bytes) -> Bytes:
         """ROS 2 may compress each message by itself."""
         if raw[:4] != _ZSTD or self.encoding != "cdr":
@@ -98,16 +102,19 @@ class Topic:
 
 
 class Bag:
-    """A ROS 2 bag's `metadata.yaml` is never needed: the files say the same, and are right when it is stale."""
+    """A ROS 2 bag's `metadata.yaml` serves only to miss a file: they say the rest, and are right when it is stale."""
 
     def __init__(self, path: Path):
-        self.path, self._files = path, [_open_storage(file) for file in bag_files(path)]
-        for file in self._files:
+        self.path, self.files = path, bag_files(path)
+        self._files = [_open_storage(file) for file in self.files]
+        if missing := _missing_parts(path):
+            warnings.warn(f"{path} lacks {', '.join(missing)}, which its metadata.yaml lists.", BitlocWarning, 2)
+        for name, file in zip(self.files, self._files, strict=True):
             if file.cut and not any(len(file.entries(channel)) for channel in file.channels) and len(self._files) == 1:
-                raise BitlocError(f"{file.path} is cut short before its first whole message. Try {file.remedy} on it.")
+                raise BitlocError(f"{name} is cut short before its first whole message. Try {file.remedy} on it.")
             if file.cut:
                 warnings.warn(
-                    f"{file.path} is cut short or damaged; its intact part is used. {file.remedy} may save more.",
+                    f"{name} is cut short or damaged; its intact part is used. {file.remedy} may save more.",
                     BitlocWarning,
                     stacklevel=2,
                 )
@@ -121,7 +128,8 @@ class Bag:
                 if len(rows := file.entries(number)):
                     found["/" + name.lstrip("/"), type.replace("/msg/", "/"), encoding][file].append(rows)
         topics = (
-            Topic(self, *key, [(file, _merged(rows)) for file, rows in found[key].items()]) for key in sorted(found)
+            Topic(self.path, *key, [(file, _merged(rows)) for file, rows in found[key].items()])
+            for key in sorted(found)
         )
         return {topic.name: topic for topic in sorted(topics, key=lambda topic: (topic.name, len(topic)))}
 
@@ -144,6 +152,14 @@ class Bag:
         packets = any("packet" in f"{topic.name} {topic.type}".lower() for topic in self.topics.values())
         remedy = "Play its raw packets through the sensor's driver, and record" if packets else "Record"
         return f"{self.path} has no LiDAR topic. {remedy} a PointCloud2 or a Livox CustomMsg."
+
+
+def _missing_parts(folder: Path) -> list[str]:
+    with suppress(BitlocError, yaml.YAMLError, KeyError, TypeError, RecursionError):
+        listed = yaml.safe_load(read_text(folder / "metadata.yaml"))["rosbag2_bagfile_information"]
+        names = [Path(name).name for name in listed["relative_file_paths"]]
+        return [name for name in names if not any((folder / n).exists() for n in (name, name.removesuffix(".zstd")))]
+    return []
 
 
 def _listed(topics: list[Topic]) -> str:

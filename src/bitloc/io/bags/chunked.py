@@ -54,7 +54,7 @@ class ChunkedFile(ABC):
     def __init__(self, path: Path):
         self.path, self.cut = path, True
         self.channels: dict[int, Channel] = {}
-        self._chunks: list[Chunk] = []
+        self.chunks: list[Chunk] = []
         self._indexes: dict[int, dict[int, bytes]] = defaultdict(dict)  # by channel, then by chunk
         self._met: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
         self._unpacked = lru_cache(_CHUNKS_KEPT)(partial(_unpacked, path))
@@ -79,11 +79,11 @@ class ChunkedFile(ABC):
     def _add_chunk(self, chunk: Chunk) -> None:
         if chunk.codec:
             check_unpacked(chunk.size)
-        self._chunks.append(chunk)
+        self.chunks.append(chunk)
 
     def _add_index(self, channel: int, index: Bytes) -> None:
-        if len(index) and self._chunks:
-            self._indexes[channel][len(self._chunks) - 1] = bytes(index)
+        if len(index) and self.chunks:
+            self._indexes[channel][len(self.chunks) - 1] = bytes(index)
 
     def _walk(self, span: Span, at: int, end: int, piece: int) -> bool:
         """Whether all of the records were whole."""
@@ -100,9 +100,9 @@ class ChunkedFile(ABC):
         """Look inside the chunks that have no index, and inside others until every channel has its description."""
         if self.cut:
             for indexes in self._indexes.values():
-                indexes.pop(len(self._chunks) - 1, None)  # they may be only some of its indexes
+                indexes.pop(len(self.chunks) - 1, None)  # they may be only some of its indexes
         indexed = {number for indexes in self._indexes.values() for number in indexes}
-        for number in range(len(self._chunks)):
+        for number in range(len(self.chunks)):
             if number not in indexed:
                 self.cut |= not self._walk_chunk(file, number)
         met, self._met = self._met, defaultdict(list)
@@ -114,7 +114,7 @@ class ChunkedFile(ABC):
         self._met = met
 
     def _walk_chunk(self, file: Span, number: int) -> bool:
-        chunk = self._chunks[number]
+        chunk = self.chunks[number]
         if not chunk.codec:
             return self._walk(file, chunk.start, chunk.start + chunk.packed, IN_FILE)
         with suppress(ValueError):
@@ -122,7 +122,7 @@ class ChunkedFile(ABC):
         return False
 
     def entries(self, channel: int) -> np.ndarray:
-        starts = np.array([(chunk.start, bool(chunk.codec)) for chunk in self._chunks] + [(0, 0)], np.int64)
+        starts = np.array([(chunk.start, bool(chunk.codec)) for chunk in self.chunks] + [(0, 0)], np.int64)
         indexes = self._indexes.get(channel, {})
         times, offsets = self._parse_index(b"".join(indexes.values())).T
         each = sum(map(len, indexes.values())) // max(len(times), 1)
@@ -134,7 +134,7 @@ class ChunkedFile(ABC):
 
     def read(self, piece: int, offset: int) -> Bytes:
         if piece != IN_FILE:
-            span = self._unpacked(self._chunks[piece])
+            span = self._unpacked(self.chunks[piece])
             return span.read(*self._payload(span, offset))
         with _opened(self.path) as file:
             return file.read(*self._payload(file, offset))
@@ -144,7 +144,7 @@ class ChunkedFile(ABC):
             for piece, rows in groupby(entries.tolist(), lambda row: row[1]):
                 offsets, span = [row[2] for row in rows], file
                 if piece != IN_FILE:  # a large scan ends its chunk, so little more than its start is unpacked
-                    chunk = self._chunks[piece]
+                    chunk = self.chunks[piece]
                     needed = min(chunk.size, max(offsets) + _MESSAGE_HEADER_BYTES)
                     span = _memory(b"")
                     with suppress(ValueError):

@@ -14,6 +14,7 @@ from bitloc.io.recording import Recording
 class BagDrive(Recording):
     def __init__(self, bag: Bag, topic: str | None, deskewed: bool):
         self.bag, self.topic = bag, bag.choose(topic, messages.CLOUD_TYPES, "LiDAR", "--topic")
+        self.files = bag.files
         super().__init__(bag.path, "bag", len(self.topic), self.topic.stamps(), deskewed)
 
     @cached_property

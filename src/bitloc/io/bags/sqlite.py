@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from threading import Lock
 
@@ -21,7 +22,8 @@ class SqliteFile:
             header = stream.read(32)
         if not header.startswith(b"SQLite format 3\0"):
             raise BitlocError("it is not an sqlite3 database. Check that it is a ROS 2 bag, and copy it again.")
-        self.cut = int.from_bytes(header[16:18], "big") * int.from_bytes(header[28:], "big") > path.stat().st_size
+        page, pages = int.from_bytes(header[16:18], "big"), int.from_bytes(header[28:], "big")
+        self.cut = (65536 if page == 1 else page) * pages > path.stat().st_size
         # A recorder that was killed leaves its last messages in a log beside the file, which `immutable` would ignore.
         log = path.with_name(f"{path.name}-wal")
         access = "mode=ro" if log.is_file() and log.stat().st_size else "immutable=1"
@@ -40,7 +42,12 @@ class SqliteFile:
                     f"it is cut short, damaged or not a bag ({error}). Try {self.remedy} on it."
                 ) from error
             self.cut = True
-        self._rows = np.array(rows[: len(rows) // 3 * 3], np.int64).reshape(-1, 3)[: -1 if self.cut else None]
+        self._rows = np.array(rows[: len(rows) // 3 * 3], np.int64).reshape(-1, 3)
+        while self.cut and len(self._rows):  # the last one that can be read may have zeros for its end, so goes too
+            (_, piece, offset), self._rows = self._rows[-1].tolist(), self._rows[:-1]
+            with suppress(ValueError):
+                self.read(piece, offset)
+                break
 
     def entries(self, channel: int) -> np.ndarray:
         return self._rows[self._rows[:, 1] == channel]
