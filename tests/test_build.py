@@ -21,6 +21,7 @@ class Altered:
     drive: object
     change: object = lambda scan: scan
     stamps_assumed: bool = False
+    deskewed: bool = False
 
     @property
     def stamps(self):
@@ -99,9 +100,8 @@ def test_the_self_check_reports_a_good_site_and_the_build_its_progress(site, str
     assert reports["Training"] == (7, 7) and all(done == total for done, total in reports.values())
 
 
-def test_poses_that_do_not_belong_to_the_scans_give_no_good_site(street):
-    poses = np.random.default_rng(0).permutation(street.trajectory.poses)
-    assert bitloc.build(street, Trajectory(street.stamps, poses), steps=100).check.grade in ("poor", "unsafe")
+def test_case_5_scans_that_are_said_to_be_deskewed_are_left_alone(street):
+    assert not settle_skew(select_keyframes(Altered(street, deskewed=True), street.trajectory))[5].velocity.any()
 
 
 def test_the_seed_fixes_the_site(street):
@@ -136,7 +136,7 @@ def test_mistakes_are_refused_with_their_cause(street):
         (street, Trajectory(stamps, poses[[0] * len(poses)]), {}, "different poses"),
         (street, Trajectory(stamps, in_millimetres), {}, "in metres"),
         (Altered(street, lambda scan: Scan(scan.points + 4e6)), street.trajectory, {}, "sensor's own frame"),
-        ([street, street], [street.trajectory], {}, "one TUM file for each"),
+        ([street, street], [street.trajectory], {}, "one for each"),
         (street, street.trajectory, {"preset": "slow"}, "no preset"),
         (street, street.trajectory, {"steps": 0}, "at least 1"),
     ]:

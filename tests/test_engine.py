@@ -45,6 +45,16 @@ def test_any_convolution_equals_the_plain_one(form, seed, rows, stride, width, o
     assert np.array_equal(sums, plain_convolution(images, operation))
 
 
+@given(seed=st.integers(0, 2**32 - 1), outputs=st.integers(1, 400))
+def test_some_spans_equal_that_part_of_the_whole(form, seed, outputs):
+    rng = np.random.default_rng(seed)
+    engine = CpuEngine(Graph(5, 64, (BinaryConv(INPUT, "out", 3, 1, words(rng, outputs, 6)),)), form)
+    images, spans = words(rng, 2, 5, 2), np.flatnonzero(rng.random(8) < 0.5)
+    assert np.array_equal(
+        engine.run(images, spans), engine.run(images)[..., np.isin(np.arange(outputs) // cpu.SPAN, spans)]
+    )
+
+
 def test_counters_hold_when_every_bit_differs(form):
     graph = Graph(4, 32 * 600, (BinaryConv(INPUT, "out", 4, 1, np.zeros((3, 2400), np.uint32)),))
     assert (CpuEngine(graph, form).run(np.full((1, 4, 600), 2**32 - 1, np.uint32)) == -32 * 2400).all()

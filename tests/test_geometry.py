@@ -6,6 +6,7 @@ from scipy.linalg import expm
 from scipy.spatial.transform import Rotation
 
 from bitloc import BitlocError, Scan, Trajectory
+from bitloc.geometry.deskewing import deskew
 from bitloc.geometry.planes import add_moments, find_up, fit_plane
 from bitloc.geometry.polar import BANDS, COLUMNS, RINGS, PolarGrid
 from bitloc.geometry.poses import (
@@ -17,8 +18,7 @@ from bitloc.geometry.poses import (
     yaw_of,
     yaw_rotation,
 )
-from bitloc.geometry.trajectory import deskew
-from bitloc.geometry.voxels import thin
+from bitloc.geometry.voxels import cell_numbers, thin
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -122,7 +122,7 @@ def test_velocities_and_deskewing_follow_a_screw_motion():
     assert np.allclose(velocity, (0, 0, 0.8, 9, 0.5, 0.1), atol=1e-3)
     times, point = np.linspace(0, 0.1, 5), np.array([20.0, 5, 1, 1])
     measured = np.array([(expm(-twist * time) @ point)[:3] for time in times])
-    assert np.allclose(deskew(measured, times, velocity), point[:3], atol=0.005)
+    assert np.allclose(deskew(measured, times, velocity, np.zeros(6)), point[:3], atol=0.005)
 
 
 def test_interpolation_stops_at_gaps_and_ends():
@@ -132,3 +132,15 @@ def test_interpolation_stops_at_gaps_and_ends():
     poses, known = trajectory.at(np.array([-1, 0.05, 2, 5.001, 6]), 0.5)
     assert known.tolist() == [False, True, False, True, False]
     assert np.allclose(poses[1], make_pose(yaw_rotation(0.1), (0.5, 0, 0)))
+
+
+def test_deskewing_takes_out_an_acceleration():
+    times, rates = np.linspace(0, 0.1, 5), np.array([0, 0, 0, 3.0, -1, 0.5])
+    measured = (20, 5, 1) - np.outer(times + 5 * times**2, rates[3:])
+    assert np.allclose(deskew(measured, times, rates, 10 * rates), (20, 5, 1))
+
+
+def test_cell_numbers_group_points_as_their_voxels_do():
+    points = np.random.default_rng(0).normal(0, 2, (900, 3))
+    _, first, group = np.unique(np.floor(points), axis=0, return_index=True, return_inverse=True)
+    assert np.array_equal(cell_numbers(points, 1.0), np.argsort(np.argsort(first))[group.ravel()])

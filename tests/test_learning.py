@@ -8,7 +8,7 @@ from bitloc.engine.graph import unpack_bits
 from bitloc.geometry.polar import BANDS, COLUMNS, RINGS, PolarGrid
 from bitloc.geometry.poses import invert, make_pose, transform, yaw_rotation
 from bitloc.learning import samples
-from bitloc.learning.export import export
+from bitloc.learning.export import export, templates_of
 from bitloc.learning.layers import hard_sign
 from bitloc.learning.network import HEADINGS, FourierCorrelation, PlaceNetwork, as_signs
 
@@ -47,6 +47,12 @@ def test_training_computes_the_same_sums_as_the_network(columns):
     network, images = awkward_network(columns), hard_sign(torch.randn(3, columns, BANDS * RINGS))
     fast = FourierCorrelation()(network.encoder(images), hard_sign(network.templates))
     assert torch.allclose(fast.transpose(1, 2), network(images), atol=0.01)
+
+
+@pytest.mark.parametrize("columns", [COLUMNS, 14])
+def test_the_templates_come_back_out_of_a_packed_network(columns):
+    network = awkward_network(columns)
+    assert np.array_equal(templates_of(export(network).operations[-1]), network.templates >= 0)
 
 
 def test_turning_the_image_turns_the_heading_and_nothing_else():

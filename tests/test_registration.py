@@ -10,7 +10,7 @@ from bitloc.registration.bricks import brick_order
 from bitloc.registration.fitting import VoxelMeans, fit_surfels
 from bitloc.registration.rays import count_rays, render
 from bitloc.registration.surface_map import Layer
-from bitloc.registration.surfels import traits, with_opacities
+from bitloc.registration.surfels import surfels_under, traits, with_opacities
 
 seeds = st.integers(0, 2**32 - 1)
 LOW, HIGH = np.array([10.1, 20.1, 5.1]), np.array([32.3, 33.3, 9.3])
@@ -204,3 +204,10 @@ def test_a_surfel_keeps_its_centroid_to_a_thirtieth_of_a_voxel_and_its_normal_to
     layer = layer_of(points, 0.5)
     assert abs((layer.points() - 9) @ axes[:, 2]).max() < 0.5 * np.sqrt(3) / 30
     assert abs(traits(layer.surfels)[0] @ axes[:, 2]).min() > np.cos(np.radians(3))
+
+
+def test_the_surfel_under_a_point_is_the_nearest_if_it_is_on_it(room):
+    points = room_points(np.random.default_rng(1), 500)
+    nearest = np.linalg.norm(points[:, None] - room.points(), axis=2).argmin(axis=1)
+    assert np.mean(surfels_under(room.grid, points, 0.1) == nearest) > 0.95
+    assert (surfels_under(room.grid, CENTRE + (points - CENTRE) * 0.8, 0.1) == -1).all()

@@ -3,8 +3,8 @@ import pytest
 from scipy.spatial import KDTree
 
 from bitloc import BitlocError
+from bitloc.geometry.deskewing import deskew
 from bitloc.geometry.poses import transform
-from bitloc.geometry.trajectory import deskew
 from bitloc.simulation import SCENES, SpinningSensor, raycast, simulate
 from bitloc.simulation.world import World, solid
 
@@ -72,7 +72,7 @@ def test_a_sweep_is_bent_by_exactly_the_sensors_motion():
     scan, pose = drive[20], drive.trajectory.poses[20]
     still = simulate("corridor", sensor=SpinningSensor(128, 2000, noise=0.0), skew=False, spacing=1.0)
     surfaces = KDTree(np.vstack([transform(still.trajectory.poses[i], still[i].points) for i in (20, 21)]))
-    straight = deskew(scan.points, scan.times, np.array([0, 0, 0, 1.0, 0, 0]))
+    straight = deskew(scan.points, scan.times, np.array([0, 0, 0, 1.0, 0, 0]), np.zeros(6))
     bent, mended = ((surfaces.query(transform(pose, points))[0] > 0.1).mean() for points in (scan.points, straight))
     assert mended < bent / 2
 

@@ -1,5 +1,6 @@
 import errno
 import json
+import mmap
 import os
 import shutil
 from dataclasses import replace
@@ -45,7 +46,14 @@ def test_a_newer_site_asks_for_an_upgrade(copy):
 
 
 @pytest.mark.parametrize(
-    ("part", "name"), [("map", "fine.surfels"), ("network", "places.weights"), ("places", "positions")]
+    ("part", "name"),
+    [
+        ("map", "fine.surfels"),
+        ("map", "fine.bricks"),
+        ("map", "coarse.pages"),
+        ("network", "places.weights"),
+        ("places", "positions"),
+    ],
 )
 def test_arrays_that_do_not_add_up_never_reach_a_kernel(copy, part, name):
     description, parts = storage.read(copy)
@@ -98,6 +106,15 @@ def test_a_folder_that_is_not_ours_is_left_alone(site, tmp_path, name):
         with pytest.raises(BitlocError, match="Give -o a new folder"):
             site.save(path)
     assert [file.name for file in tmp_path.iterdir()] == [name] and (tmp_path / name).read_text() == '{"title": "mine"}'
+
+
+def test_the_map_is_mapped_from_its_file_and_outlives_it(copy, queries):
+    site = Site.load(copy)
+    base = site.finder.surfaces.fine.grid.surfels
+    while isinstance(base, np.ndarray):
+        base = base.base
+    shutil.rmtree(copy)
+    assert isinstance(base, mmap.mmap) and site.locate(queries[5][0]).state == "tracking"
 
 
 def test_an_unknown_device_is_refused(town):

@@ -16,6 +16,7 @@ from bitloc.io.imu import read_imu
 from bitloc.registration.steps import moved, screw_step, step_between
 from bitloc.simulation import SpinningSensor, simulate
 from bitloc.site import verdict
+from bitloc.tracking import watchdog
 from bitloc.tracking.motion import Motion
 from bitloc.tracking.sensing import Interval, Senses
 
@@ -378,3 +379,30 @@ def test_odometry_does_not_take_another_places_ground_for_its_own(kind, seed):
     for index in range(25):
         tracker.update(street[index])
     assert tracker.update(replace(simulate(kind, seed, spacing=0.15)[0], stamp=None)).state == "coasting"
+
+
+def test_odometry_holds_its_heading_through_a_sharp_turn_among_leaves():
+    drive = simulate("orchard", 5, spacing=0.15, rows=4, row_length=30)
+    tracker, truths = Odometry(), drive.trajectory.poses[200:290]
+    last = [tracker.update(drive[index]) for index in range(200, 290)][-1]
+    distance, angle = pose_difference(last.T_map_sensor, invert(truths[0]) @ truths[-1])
+    assert distance < 0.8 and angle < 4
+
+
+def test_odometry_starts_with_scans_metres_apart(data):
+    drive, truths = bitloc.open_drive(data / "kitti/map"), bitloc.read_trajectory(data / "kitti/map/poses.tum").poses
+    assert (
+        errors(list(map(Odometry().update, (drive[n] for n in range(8)))), invert(truths[0]) @ truths[:8]).max() < 0.3
+    )
+
+
+def test_the_watchdog_of_a_large_site_judges_by_a_share_of_the_places(site, queries, monkeypatch):
+    monkeypatch.setattr(watchdog, "_GROUPS_A_SCAN", 3)
+    dog, positions = watchdog.Watchdog(site.finder.proposer), [site.to_local(truth)[:3, 3] for _, truth in queries]
+    here = [
+        dog.check(site.finder.query(scan), position) for (scan, _), position in zip(queries, positions, strict=True)
+    ]
+    assert np.mean([opinion is watchdog.Opinion.AGREES for opinion in here]) > 0.9
+    assert watchdog.Opinion.OBJECTS in [
+        dog.check(site.finder.query(queries[n][0]), positions[n + 25]) for n in range(12)
+    ]

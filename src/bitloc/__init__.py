@@ -31,6 +31,7 @@ _HOMES = {
     "evaluate": "report.evaluation",
     "inspect": "report.inspection",
     "build": "mapping.build",
+    "update": "mapping.update",
     "run_demo": "demo",
 }
 __all__ = list(_HOMES)

@@ -163,7 +163,11 @@ def _worked_out(drives: list[Drive], aids: Aids, journal: Journal, progress: Pro
         groups = chain.joined()
         return layout.trajectory_arrays(chain.only(groups == np.bincount(groups).argmax(), "the rest")[0])
 
-    files = [Path(given) for given in (aids.odometry, aids.imu) if isinstance(given, str | os.PathLike) and Path(given).is_file()]
+    files = [
+        Path(given)
+        for given in (aids.odometry, aids.imu)
+        if isinstance(given, str | os.PathLike) and Path(given).is_file()
+    ]
     stored = journal.given(aids, file_marks(files)).stage(
         "poses", make, lambda arrays: ({}, arrays), lambda _, arrays: arrays
     )

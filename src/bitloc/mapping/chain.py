@@ -129,4 +129,6 @@ def _doubts(estimates: list[Estimate], poses: np.ndarray, indices: np.ndarray) -
             BitlocWarning,
             stacklevel=2,
         )
-    return np.cumsum((metres + 0.01)[:, None, None] * (np.diag(_DRIFT**2) + unseen * np.outer(_UNSEEN, _UNSEEN)), axis=0)
+    return np.cumsum(
+        (metres + 0.01)[:, None, None] * (np.diag(_DRIFT**2) + unseen * np.outer(_UNSEEN, _UNSEEN)), axis=0
+    )

@@ -29,9 +29,7 @@ _MIN_KEYFRAMES = 4
 _MAP_ONLY_HELD_OUT = 24
 
 
-def from_drives(
-    keyframes: list[Keyframe], map_only: bool, journal: Journal, progress: Progress
-) -> Groundwork:
+def from_drives(keyframes: list[Keyframe], map_only: bool, journal: Journal, progress: Progress) -> Groundwork:
     if len(keyframes) < _MIN_KEYFRAMES:
         raise BitlocError(
             f"A site needs scans from at least {_MIN_KEYFRAMES} different poses, and these have {len(keyframes)}. "

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bitloc.errors import BitlocError, BitlocWarning
+from bitloc.geometry.deskewing import deskew
 from bitloc.geometry.poses import pose_difference
 from bitloc.geometry.scan import Scan
 from bitloc.geometry.sweep import Sweep
-from bitloc.geometry.trajectory import Trajectory, deskew
+from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.drives import Drive
 
 _STEP_M, _STEP_DEG = 0.25, 5.0
@@ -37,7 +38,7 @@ class Keyframe:
         times = self.sweep.times(scan.points) if scan.times is None and self.sweep else scan.times
         if times is None:
             return Scan(scan.points)
-        return Scan(deskew(scan.points, times, self.velocity + times[:, None] / 2 * self.acceleration))
+        return Scan(deskew(scan.points, times, self.velocity, self.acceleration))
 
     def still(self) -> "Keyframe":
         return replace(self, velocity=np.zeros(6))
@@ -73,7 +74,9 @@ def keyframes_of(drive: Drive, trajectory: Trajectory) -> list[Keyframe]:
     return _spread_out(drive, trajectory, drive.stamps, poses, known)
 
 
-def _spread_out(drive: Drive, trajectory: Trajectory, stamps: np.ndarray, poses: np.ndarray, known: np.ndarray) -> list[Keyframe]:
+def _spread_out(
+    drive: Drive, trajectory: Trajectory, stamps: np.ndarray, poses: np.ndarray, known: np.ndarray
+) -> list[Keyframe]:
     velocities = trajectory.velocities(stamps)
     accelerations = (trajectory.velocities(stamps + 0.05) - trajectory.velocities(stamps - 0.05)) / 0.1
     keyframes: list[Keyframe] = []

@@ -1,7 +1,7 @@
 """Finding where a drive comes back to a place, and bending its odometry to agree."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -10,7 +10,6 @@ from bitloc.geometry.poses import invert, pose_difference, transform
 from bitloc.geometry.voxels import thin
 from bitloc.jit import FEW_THREADS, thread_map
 from bitloc.mapping.chain import Chain
-from bitloc.mapping.keyframes import Keyframe
 from bitloc.mapping.pose_graph import Edge, optimize
 from bitloc.progress import Progress, tracked
 from bitloc.registration.pair.register import register
@@ -49,7 +48,10 @@ def _parts_together(poses: np.ndarray, chain: Chain) -> np.ndarray:
         if groups[a] != groups[b]:
             stays, moves, T_stays_moves = (a, b, T_a_b) if groups[a] < groups[b] else (b, a, invert(T_a_b))
             moved = groups == groups[moves]
-            poses[moved], groups[moved] = poses[stays] @ T_stays_moves @ invert(poses[moves]) @ poses[moved], groups[stays]
+            poses[moved], groups[moved] = (
+                poses[stays] @ T_stays_moves @ invert(poses[moves]) @ poses[moved],
+                groups[stays],
+            )
     return poses
 
 
@@ -62,14 +64,13 @@ class _Search:
         self._along = np.append(0, np.cumsum(metres)) + _BREAK_M * chain.parts
         self._unseen = np.append(0, np.cumsum([np.trace(step.covariance[:3, :3]) for step in chain.steps]))
         self._probes = chain.every(sensor.scale / 5)
-        self._looks = np.array(list(thread_map(self._look, [chain.keyframes[n] for n in self._probes], FEW_THREADS)))
+        self._look = cache(self._look_of)
         self._tried: set[tuple[int, int]] = set()
 
     def candidates(self, poses: np.ndarray, closed: set[int], widely: bool) -> list[tuple[int, int]]:
         """For each probe, the nearest earlier visit and, `widely`, the most alike of those that drift may have parted."""
-        probes, looks, scale = self._probes, self._looks, self._sensor.scale
+        probes, scale = self._probes, self._sensor.scale
         tree, pairs = KDTree(poses[probes, :3, 3] * (1, 1, 2)), []
-        usual = np.median(np.linalg.norm(np.diff(looks, axis=0), axis=1)) if len(looks) > 1 else 0.0
         for n, b in enumerate(probes.tolist()):
             near = np.array(tree.query_ball_point(tree.data[n], scale / 2 + widely * self._slack(0, b)), int)
             distances = np.linalg.norm(tree.data[near] - tree.data[n], axis=1)
@@ -77,10 +78,10 @@ class _Search:
             near, distances = near[earlier], distances[earlier]
             if b in closed or not len(near):
                 continue
-            unlike = np.linalg.norm(looks[near] - looks[n], axis=1)
-            unlike[distances > self._slack(probes[near], b)] = np.inf
             chosen = [near[distances.argmin()]] * bool(distances.min() < scale / 2)
-            chosen += [near[unlike.argmin()]] * bool(widely and unlike.min() < 1.3 * usual)
+            if widely and len(near := near[distances < self._slack(probes[near], b)]):
+                unlike = np.linalg.norm(np.array([self._look(m) for m in near.tolist()]) - self._look(n), axis=1)
+                chosen += [near[unlike.argmin()]] * bool(unlike.min() < self._usual_unlikeness)
             pairs += sorted({(int(probes[m]), b) for m in chosen} - self._tried)
         self._tried.update(pairs)
         return pairs
@@ -95,7 +96,9 @@ class _Search:
         if not fit.converged or fit.weak or fit.ambiguous or fit.overlap < _LEAST_OVERLAP:
             return None
         distance, angle = pose_difference(fit.T_target_source, invert(self._odometry[a]) @ self._odometry[b])
-        plausible = distance < 0.3 + self._slack(a, b) and angle < 3 + _TURN_DRIFT_DEG * (self._along[b] - self._along[a])
+        plausible = distance < 0.3 + self._slack(a, b) and angle < 3 + _TURN_DRIFT_DEG * (
+            self._along[b] - self._along[a]
+        )
         return Edge(a, b, fit.T_target_source, _CLOSURE, True) if plausible else None
 
     def confirmed(self, closures: list[Edge]) -> list[Edge]:
@@ -112,9 +115,15 @@ class _Search:
         """How far odometry can have strayed between two keyframes."""
         return _DRIFT * (self._along[b] - self._along[a]) + 3 * np.sqrt(self._unseen[b] - self._unseen[a])
 
-    def _look(self, keyframe: Keyframe) -> np.ndarray:
+    @cached_property
+    def _usual_unlikeness(self) -> float:
+        """Of neighbouring probes."""
+        some = range(0, len(self._probes) - 1, len(self._probes) // 40 + 1)
+        return float(np.median([np.linalg.norm(self._look(n + 1) - self._look(n)) for n in some]))
+
+    def _look_of(self, probe: int) -> np.ndarray:
         """A unit vector that does not depend on the heading: how much stands at each range and height."""
-        view, scale = self._sensor.view(keyframe.raw()), self._sensor.scale
+        view, scale = self._sensor.view(self._chain.keyframes[self._probes[probe]].raw()), self._sensor.scale
         edges = scale * np.geomspace(0.2, 4, 13), scale * np.geomspace(0.03, 1, 5)
         counts = np.histogram2d(np.hypot(*view.points[:, :2].T), view.points[:, 2] + view.height, edges)[0]
         return np.sqrt(counts.ravel() / max(counts.sum(), 1))

@@ -20,7 +20,7 @@ _FEWEST_ANCHORS = 3
 
 def place(site: Site, chain: Chain, initial_pose: np.ndarray | None, progress: Progress) -> list[Keyframe]:
     """The keyframes in the map's frame: held to the map wherever that fixes them, and to one another in between."""
-    probes, odometry, anchors = chain.every(site.sensor.scale / 5), chain.poses, []
+    probes, odometry, anchors = chain.every(site.sensor.scale / 2.5), chain.poses, []
     # The chain already bridges gaps, so the localizer need not coast.
     localizer = Localizer(site, initial_pose, Settings(coasting_limit=0.3))
     scans = thread_map(Keyframe.raw, [chain.keyframes[n] for n in probes], 1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from scipy.ndimage import median_filter
+from scipy.ndimage import maximum_filter1d, median_filter
 from scipy.spatial import KDTree
 
 from bitloc.errors import BitlocError
@@ -37,7 +37,7 @@ from bitloc.site.verdict import MIN_POINTS
 from bitloc.tracking.settings import Settings
 
 _STILL_FITS = 0.7  # of the site's usual fit
-_HELD_OUT = 40
+_HELD_OUT, _SPARSE = 40, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,10 +107,14 @@ def _fold_in(
     T_map_local, driven = old.T_map_local @ invert(T_new_old), T_new_old @ driven
     kept, held_out = hold_out(keyframes, _HELD_OUT)
     kept, fusion = spaced(kept, sensor.scale / 12), Fusion(sensor, T_map_local, 0.0)
+    # A few of the scans show where the site has changed, and only there are all of them needed.
+    changed = _changed(before, list(thread_map(fusion.view, kept[::_SPARSE], FEW_THREADS)), invert(T_new_old))
+    changed = maximum_filter1d(changed.repeat(_SPARSE)[: len(kept)], _SPARSE)
+    changed_share, used = float(changed.mean()), changed | (np.arange(len(kept)) % _SPARSE == 0)
+    kept, changed = [kept[n] for n in np.flatnonzero(used)], changed[used]
 
     revision = revise(fine, before.calibration.tolerance, fusion, kept, findings.directions, progress)
-    views = [posed for posed in map(fusion.view, kept) if len(posed.view.points) >= MIN_POINTS]
-    changed = _changed(before, views, invert(T_new_old))
+    views = [fusion.view(keyframe) for keyframe in kept]
     levels = np.array([posed.T_local_level for posed in views])
     found = find_places(
         np.array([posed.view.lifted(posed.T_local_level, -1) for posed in views]),
@@ -146,7 +150,7 @@ def _fold_in(
     unvisited = [spot for spot in old.check.weak_spots if not _near(np.array([spot.position]), route, spot.radius)[0]]
     check = replace(check, weak_spots=(*check.weak_spots, *unvisited))
     site = replace(old, finder=replace(finder, sensor=old.sensor), T_map_local=T_map_local, check=check)
-    return Update(site, revision.added, revision.dropped, float(changed.mean()), new_places)
+    return Update(site, revision.added, revision.dropped, changed_share, new_places)
 
 
 def _lowered(driven: np.ndarray, views: list[PosedView]) -> np.ndarray:
@@ -171,6 +175,8 @@ def _changed(finder: Finder, views: list[PosedView], T_old_new: np.ndarray) -> n
     """Which views the old map fits badly or the old network misses, as most of their neighbours do."""
 
     def judged(posed: PosedView) -> tuple[bool, bool]:
+        if len(posed.view.points) < MIN_POINTS:
+            return False, False
         pose = T_old_new @ posed.T_local_level
         fits = finder.matcher(posed.view).score(pose, np.zeros(0)).fit > _STILL_FITS * finder.calibration.usual_fit
         proposed = finder.proposals(posed.view, 2) if finder.proposer else pose[None]
@@ -182,7 +188,7 @@ def _changed(finder: Finder, views: list[PosedView], T_old_new: np.ndarray) -> n
         raise BitlocError(
             "The drive's scans fit the map nowhere, so the site is unchanged. Check that their poses are in its frame."
         )
-    return median_filter(~(fits & found), 5)
+    return median_filter(~(fits & found), 3)
 
 
 def _near(positions: np.ndarray, others: np.ndarray, radius: float) -> np.ndarray:

@@ -13,14 +13,12 @@ from bitloc.simulation.scene import CAR, PERSON, Rng, Scene
 from bitloc.simulation.sensors import NarrowSensor, SpinningSensor
 from bitloc.simulation.world import World
 
-_REBUILT_WITHIN_M = 45.0  # of the route, to the middle of a block: its side streets are rebuilt too
-
 
 def town(fixed: Rng, daily: Rng, length: float = 1000.0, loop: bool = False, rebuilt: float = 0.0) -> Scene:
     """A street grid on gentle hills. Each day has its own parked cars, and 4% of the houses in another shape.
 
-    The route winds through it or, as a `loop`, goes round it and a little further. Along the last share `rebuilt` of
-    the route, every house, wall, tree and lamp is another.
+    The route winds through it or, as a `loop`, goes round it and a little further. In the streets nearest
+    the last share `rebuilt` of the route, every house, wall, tree and lamp is another.
     """
     side = max(1, round(length / 290) if loop else int(np.ceil(np.sqrt(length / 60 + 1) - 1)))
     xs, ys = (70 + np.append(0, np.cumsum(fixed.uniform(60, 85, side))) for _ in range(2))
@@ -28,7 +26,6 @@ def town(fixed: Rng, daily: Rng, length: float = 1000.0, loop: bool = False, reb
     snake = [(x, y, 0) for row, y in enumerate(ys) for x in (xs[:: -1 if row % 2 else 1][[0, -1]])]
     ring = [(xs[i], ys[j], 0) for i, j in ((0, 0), (-1, 0), (-1, -1), (0, -1), (0, 0), (1, 0))]
     route = _cut(ring, np.inf) if loop else _cut(snake, length)
-    new_part = route[len(route) - int(rebuilt * len(route)) :]
     for streets, crossings, yaw in ((ys, xs, 0.0), (xs, ys, np.pi / 2)):
         for street in streets:
             for start, end in pairwise([10, *crossings, crossings[-1] + 60]):
@@ -36,7 +33,7 @@ def town(fixed: Rng, daily: Rng, length: float = 1000.0, loop: bool = False, reb
                     origin = np.array([street, 0, 0] if yaw else [0, street, 0])
                     side_of_block = origin, yaw, hand, start + 10, end - 10
                     middle = origin + yaw_rotation(yaw) @ ((start + end) / 2, 0, 0)
-                    if (np.linalg.norm(new_part - middle, axis=1) < _REBUILT_WITHIN_M).any():
+                    if np.linalg.norm(route - middle, axis=1).argmin() >= (1 - rebuilt) * len(route):
                         _street_side(
                             World((1, 1), np.random.default_rng(0)), fixed, daily, *side_of_block
                         )  # draws what it would have

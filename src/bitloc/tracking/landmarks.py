@@ -42,20 +42,28 @@ class _StandingProblem:
         return np.hstack(parts)
 
 
+def _standing(points: np.ndarray, alignment: Alignment) -> np.ndarray:
+    """Which points of the target's frame are clear of the ground that `alignment` found, if it found any."""
+    matches, up = alignment.matches, alignment.diagnosis.twists[2, :3]  # the best seen translation
+    on_ground = (abs(up @ matches[NORMAL : NORMAL + 3]) > 0.95) & (abs(matches[RESIDUAL]) < 0.2)
+    if on_ground.sum() < MIN_MATCHES:
+        return np.zeros(len(points), bool)
+    ground, levers = np.median(up @ matches[LEVER : LEVER + 3, on_ground]), points - alignment.pose[:3, 3]
+    return abs(levers @ up - ground) > _CLEARANCE_M + 0.03 * np.linalg.norm(levers, axis=1)
+
+
+def mostly_standing(points: np.ndarray, alignment: Alignment, count: int) -> np.ndarray:
+    """Indices of so many points, of which the ground gets a seventh if there are enough others."""
+    standing = _standing(transform(alignment.pose, points), alignment)
+    turns = np.where(standing, np.cumsum(standing), 6 * np.cumsum(~standing))
+    return np.argsort(turns, kind="stable")[: min(count, max(7 * int(standing.sum()) // 6, count // 3))]
+
+
 def by_landmarks(planes: PlaneProblem, alignment: Alignment, prior: np.ndarray) -> np.ndarray | None:
     """The pose from `prior`, with the ground that `alignment` found. None if too little stands on it."""
-    matches, axes = alignment.matches, alignment.diagnosis.twists[:3, :3]  # the best seen one is the last
-    on_ground = (abs(axes[2] @ matches[NORMAL : NORMAL + 3]) > 0.95) & (abs(matches[RESIDUAL]) < 0.2)
-    if on_ground.sum() < MIN_MATCHES:
-        return None
-    ground = np.median(axes[2] @ matches[LEVER : LEVER + 3, on_ground])
-
-    def standing(points: np.ndarray) -> np.ndarray:
-        levers = points - alignment.pose[:3, 3]
-        return abs(levers @ axes[2] - ground) > _CLEARANCE_M + 0.03 * np.linalg.norm(levers, axis=1)
-
-    source = planes.points[standing(transform(alignment.pose, planes.points))][:_POINTS]
-    target = planes.target.centroids[standing(planes.target.centroids)]
+    axes = alignment.diagnosis.twists[:3, :3]
+    source = planes.points[_standing(transform(alignment.pose, planes.points), alignment)][:_POINTS]
+    target = planes.target.centroids[_standing(planes.target.centroids, alignment)]
     if min(len(source), len(target)) < MIN_MATCHES:
         return None
     problem = _StandingProblem(planes, source, target, axes[:2])

@@ -7,11 +7,12 @@ import numpy as np
 
 from bitloc.geometry.poses import invert, make_pose
 from bitloc.registration.diagnosis import FIRM, SEEN
-from bitloc.registration.equations import DISTANCE, RESIDUAL, straightened
+from bitloc.registration.equations import DISTANCE, NO_MATCH, RESIDUAL, TILT, straightened
 from bitloc.registration.pair.cloud import Cloud, PlaneProblem
+from bitloc.registration.pair.patches import LEAST_ROUGH_TILT
 from bitloc.registration.pair.register import register
 from bitloc.registration.refine import Alignment, agreement, refine
-from bitloc.tracking.landmarks import by_landmarks
+from bitloc.tracking.landmarks import by_landmarks, mostly_standing
 from bitloc.tracking.motion import POSE, TWIST
 from bitloc.tracking.track import Frame, Keyframe, Track
 
@@ -23,6 +24,7 @@ _LEAST, _GOOD = 0.28, 0.42  # of the agreement. Chance gives 0.25, a field with 
 _FULL_OVERLAP = 0.45
 _SUDDEN_FALL = 0.7  # of the usual overlap
 _SEARCHED = np.repeat([[0.5, 0.1], [15.0, 1.0]], 3, axis=1) ** 2  # the least and greatest variances
+_LEAFY, _LEAF_TILT = 0.15, 0.003  # the share of rough matches, and the most noise that is put down to them
 _CAPTURE_M = 1.0
 _BY_LANDMARKS = np.diag([0.3**2] * 3 + [0.02**2] * 3)
 
@@ -49,6 +51,11 @@ class Reckoner:
             PlaneProblem(frame.points[:_POINTS], self._map, frame.phases.values),
         )
         alignment, quality = attempt = self._refined(problem, prior, prior, motion)
+        if len(alignment.diagnosis.weak_twists) and _is_leafy(alignment):
+            chosen = mostly_standing(frame.points, alignment, _POINTS)
+            problem = PlaneProblem(frame.points[chosen], self._map, frame.phases.values[chosen])
+            problem.noisiest_tilt = _LEAF_TILT
+            alignment, quality = attempt = self._refined(problem, prior, prior, motion)
         in_the_open = len(alignment.diagnosis.weak_twists) > 1 and not track.motion.sensed
         least_ratio = FIRM if self._is_loose() else SEEN
         newly_doubtful = alignment.diagnosis.ratios.min() < least_ratio and not track.held.any()
@@ -65,6 +72,9 @@ class Reckoner:
             spread = np.diag(np.diag(track.motion.covariance)[POSE].clip(*_SEARCHED))
             if (found := register(frame.points, self._map.raw, prior, guess_covariance=spread)).converged:
                 attempt = max(attempt, self._refined(problem, found.T_target_source, prior, motion), key=_merit)
+        # With no speed known yet, the rings on the ground make standing still fit passably whatever the truth.
+        if not self._usual and attempt[1] < _GOOD and (found := register(frame.points, self._map.raw)).converged:
+            attempt = max(attempt, self._refined(problem, found.T_target_source, prior, motion), key=_merit)
         alignment, quality = attempt
         if not self._believes(alignment, quality):
             return None
@@ -116,8 +126,11 @@ class Reckoner:
         """With its agreement, which counts only if enough of the scan overlaps."""
         widths = [max(width, self._tolerance) for width in (1.0, 0.4, 0.1)]
         alignment = refine(problem, start, prior, widths, [_ROUGH_POINTS, _ROUGH_POINTS, _POINTS], motion)
+        return alignment, self._quality(alignment)
+
+    def _quality(self, alignment: Alignment) -> float:
         agreeing = agreement(alignment.matches, alignment.diagnosis, self._tolerance)
-        return alignment, min(agreeing, self._overlap(alignment) / _FULL_OVERLAP)
+        return min(agreeing, self._overlap(alignment) / _FULL_OVERLAP)
 
     def _settle_drift(self, now_held: float) -> None:
         """Keyframes laid down while a direction was weak share the track's error along it, and cannot mend that."""
@@ -143,6 +156,13 @@ def warm_up() -> None:
     points = np.vstack([rays * (-1.5 / rays[:, 2:]), *posts])
     register(points, points)
     straightened(points, np.zeros(len(points)), np.eye(4), np.zeros(0))
+
+
+def _is_leafy(alignment: Alignment) -> bool:
+    """Among leaves the ground drowns all else. No normal of theirs is to be trusted, but thousands together beat a
+    guess from the last speed."""
+    tilts = alignment.matches[TILT, alignment.matches[RESIDUAL] < NO_MATCH]
+    return bool((tilts > LEAST_ROUGH_TILT).sum() > _LEAFY * len(tilts))
 
 
 def _merit(attempt: tuple[Alignment, float]) -> float:
