@@ -210,6 +210,15 @@ def test_case_19_four_floats_or_five_whatever_the_size(tmp_path, count, fifth):
     assert np.allclose(read_scan(tmp_path / "a.bin").points, POINTS[:count], atol=1e-4)
 
 
+@pytest.mark.parametrize("miss", [0, np.nan, np.inf])
+def test_case_08_invalid_points_in_a_bin_file_go_with_their_intensities(tmp_path, miss):
+    table = np.tile(rows(), (30, 1))
+    table[8000, :3] = miss
+    table.tofile(tmp_path / "a.bin")
+    scan = read_scan(tmp_path / "a.bin")
+    assert np.array_equal(np.column_stack([scan.points, scan.intensity]), np.delete(table, 8000, axis=0))
+
+
 def test_case_19_a_folder_has_one_width_and_says_when_it_is_unsure(tmp_path):
     alike = np.random.default_rng(0).uniform(1, 2, (300, 5)).astype("<f4")
     with pytest.raises(BitlocError, match=r"unsure.*whether a point is 4 floats.* or 5"):

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
@@ -14,6 +16,8 @@ SAME = {
     "csv": "Drive of 2 January\nstamp,x,y,z,qx,qy,qz,qw\n" + CLEAN.replace(" ", ","),
     "tabs": CLEAN.replace(" ", "\t"),
     "decimal commas": CLEAN.replace(".", ",").replace(" ", ";"),
+    "quoted decimal commas": re.sub(r"\S+\.\d+", r'"\g<0>"', CLEAN).replace(" ", ",").replace(".", ","),
+    "quoted thousands": CLEAN.replace(" ", ",").replace("4000000.25", '"4,000,000.25"'),
     "index": "".join(f"{n} {line}\n" for n, line in enumerate(CLEAN.splitlines())),
     "nanoseconds": CLEAN.replace("0.5 5", "0500000000 5").replace("1.5 5", "1500000000 5"),
     "wxyz": "t x y z qw qx qy qz\n" + WXYZ,
@@ -50,6 +54,7 @@ def test_case_24_pose_files_read_the_same_however_they_were_saved(tmp_path, form
     ("text", "message"),
     [
         ("", "no poses"),
+        (CLEAN.replace(" -3.5", ""), "line 1: found 7 columns"),
         (CLEAN.replace("1700000000.5", "#N/A"), "line 1: '#N/A'"),
         (CLEAN + "1 2 3\n", "line 3: found 3 columns"),
         (CLEAN.replace("-3.5", "nan"), "line 1: 'nan'"),

@@ -11,6 +11,8 @@ _HOMES = {
     "Trajectory": "geometry.trajectory",
     "read_scan": "io.scans",
     "open_drive": "io.drives",
+    "open_map": "io.maps",
+    "drive_poses": "io.poses",
     "read_trajectory": "io.trajectories",
     "write_trajectory": "io.trajectories",
     "register": "registration.pair.register",

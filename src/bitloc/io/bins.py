@@ -2,31 +2,57 @@
 
 import os
 from collections.abc import Sequence
-from typing import BinaryIO, Literal
+from typing import Literal
 
 import numpy as np
 
 from bitloc.errors import BitlocError
-from bitloc.geometry.scan import MAX_POINTS
+from bitloc.geometry.scan import MAX_POINTS, Scan
 from bitloc.io import records
+from bitloc.io.faults import reading
+from bitloc.io.fields import scan_from_fields
+from bitloc.jit import kernel
 
 Form = Literal["fours", "fives", "nclt", "oxford"]
 _POINT_BYTES: dict[Form, int] = {"fours": 16, "fives": 20, "nclt": 8, "oxford": 16}
 _FOLDER_FORMS: dict[str, Form] = {"velodyne_sync": "nclt", "velodyne_left": "oxford", "velodyne_right": "oxford"}
 _NCLT_STEP_M, _NCLT_ZERO = 0.005, 20_000
+_BLOCK = 4096
 _FILES_TRIED, _VALUES_TRIED = 9, 400_000
 
 
-def open_bin(stream: BinaryIO, limit: int, form: Form | None = None) -> records.Stored:
-    form, size = form or form_of([stream.name]), records.bytes_left(stream)
-    step = _POINT_BYTES[form]
-    count = records.check_count(size // step, limit)
-    if size % step:
-        raise BitlocError(
-            f"it is cut short: expected a multiple of {step} bytes, such as {(count + 1) * step:,}, found {size:,}. "
-            "Copy it again."
-        )
-    return records.Stored(count, lambda _: iter([_fields(stream.read(size), form)]))
+def read_bin(path: str, stamp: float | None, form: Form | None = None) -> Scan:
+    with reading(path), open(path, "rb", buffering=0) as stream:
+        form, size = form or form_of([path]), os.fstat(stream.fileno()).st_size
+        step = _POINT_BYTES[form]
+        count = records.check_count(size // step, MAX_POINTS)
+        if size % step:
+            raise BitlocError(
+                f"it is cut short: expected a multiple of {step} bytes, such as {(count + 1) * step:,}, "
+                f"found {size:,}. Copy it again."
+            )
+        body = stream.readall()
+        records.require_bytes(len(body), size)
+        if form == "fours":
+            points, intensity = np.empty((count, 3)), np.empty(count, np.float32)
+            if _widen(np.frombuffer(body, "<f4"), points.reshape(-1), intensity):
+                return Scan.of_valid(points, intensity, None, stamp)
+        return scan_from_fields(_fields(body, form), stamp)
+
+
+@kernel
+def _widen(values: np.ndarray, points: np.ndarray, intensity: np.ndarray) -> bool:
+    """Copies rows of four, unless it meets an invalid point. Having none to drop lets it use vector instructions."""
+    for start in range(0, len(intensity), _BLOCK):
+        rows, place, shine, valid = values[4 * start :], points[3 * start :], intensity[start : start + _BLOCK], True
+        for row in range(len(shine)):
+            x, y, z = rows[4 * row], rows[4 * row + 1], rows[4 * row + 2]
+            place[3 * row], place[3 * row + 1], place[3 * row + 2], shine[row] = x, y, z, rows[4 * row + 3]
+            size = abs(x) + abs(y) + abs(z)
+            valid &= (size > 0) & (size < np.inf)
+        if not valid:
+            return False
+    return True
 
 
 def _fields(body: bytes, form: Form) -> records.Fields:

@@ -4,7 +4,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,9 @@ from bitloc.errors import BitlocError
 from bitloc.geometry.scan import Scan
 from bitloc.io import bins, kitti, nuscenes
 from bitloc.io.faults import reading
-from bitloc.io.listing import BAG_SUFFIXES, SCAN_SUFFIXES, names_in, parent_of
+from bitloc.io.listing import BAG_SUFFIXES, NUMBER, SCAN_SUFFIXES, names_in, parent_of
 from bitloc.io.recording import Recording
-from bitloc.io.scans import Opener, opener_of, read_with
+from bitloc.io.scans import read_scan
 from bitloc.io.tables import read_stamps, to_seconds
 
 PLAIN, KITTI, KITTI_RAW, NCLT = "folder of scans", "KITTI odometry sequence", "KITTI raw drive", "NCLT session"
@@ -41,19 +40,17 @@ class FolderDrive(Recording):
     ):
         super().__init__(path, kind, len(names), stamps, deskewed)
         self.folder, self._names, self._prefix = folder, names, os.path.join(folder, "")
-        self._openers: dict[str, Opener] = {suffix: opener_of(suffix) for suffix in set(map(_suffix, names))}
-        if ".bin" in self._openers:
-            files = [self._prefix + name for name in names if _suffix(name) == ".bin"]
-            with reading(path):
-                self._openers[".bin"] = partial(bins.open_bin, form=bins.form_of(files))
+        headerless = [self._prefix + name for name in names if _suffix(name) == ".bin"]
+        with reading(path):
+            self._form = bins.form_of(headerless) if headerless else None
 
     @property
     def files(self) -> list[Path]:
         return [self.folder / self._names[place] for place in self.kept]
 
     def _read(self, place: int, stamp: float) -> Scan:
-        name = self._names[place]
-        return read_with(self._openers[_suffix(name)], self._prefix + name, stamp)
+        file = self._prefix + self._names[place]
+        return bins.read_bin(file, stamp, self._form) if _suffix(file) == ".bin" else read_scan(file, stamp)
 
 
 def open_folder(path: Path, topic: str | None, deskewed: bool) -> FolderDrive:
@@ -92,7 +89,7 @@ def _scan_names(folder: Path) -> list[str]:
             f"Give the folder that does{f', such as {inner[0]}' if inner else ''}."
         )
     # A merged map.pcd or map_v2.pcd often lies among the scans, which are many and named alike.
-    shapes = [re.sub(r"\d+(\.\d+)?", "0", name[:-4]) for name in names]
+    shapes = [NUMBER.sub("0", name[:-4]) for name in names]
     usual, count = Counter(sorted(shapes, key=lambda shape: "0" not in shape)).most_common(1)[0]
     if "0" in usual and len(names) - count < min(count, _MOST_STRAYS):
         names = [name for name, shape in zip(names, shapes, strict=True) if shape == usual]

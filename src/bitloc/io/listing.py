@@ -6,7 +6,7 @@ from pathlib import Path
 
 SCAN_SUFFIXES = (".pcd", ".ply", ".bin", ".las", ".laz")
 BAG_SUFFIXES = (".bag", ".bag.active", ".mcap", ".db3", ".mcap.zstd", ".db3.zstd")
-_NUMBER = re.compile(r"(\d+)(\.\d+)?")
+NUMBER = re.compile(r"(\d+)(\.\d+)?")
 
 
 def names_in(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
@@ -35,6 +35,6 @@ def parent_of(path: Path) -> Path:
 
 
 def _numeric_order(name: str) -> list[str | int | float]:
-    parts: list = _NUMBER.split(name)
+    parts: list = NUMBER.split(name)
     parts[1::3], parts[2::3] = map(int, parts[1::3]), [float(decimals or 0) for decimals in parts[2::3]]
     return parts

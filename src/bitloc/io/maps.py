@@ -66,10 +66,10 @@ def is_map_cloud(path: str | os.PathLike[str]) -> bool:
 def open_map(path: str | os.PathLike[str]) -> MapCloud:
     """Every header is checked now; points are read when asked for."""
     path = Path(path)
-    files = (_autoware_files(path) or _clouds_in(path)) if path.is_dir() else [path]
+    files = (_autoware_files(path) or _clouds_in(path)) if path.is_dir() else [path] * is_map_cloud(path)
     if not files:
         raise BitlocError(
-            f"{path} holds no clouds ({', '.join(_SUFFIXES)}). Give the map's file, or its tiles' folder."
+            f"{path} holds no map cloud ({', '.join(_SUFFIXES)}). Give the map's file, or its tiles' folder."
         )
     count = 0
     for file in files:
@@ -100,7 +100,7 @@ def _autoware_files(folder: Path) -> list[Path]:
                 return tiles
         if listing == inside:
             raise BitlocError(f"None of the tiles that {listing} lists is in {folder}. Copy them there.")
-    homes = (folder / _AUTOWARE_MAP, (folder / _AUTOWARE_MAP).with_suffix(""))
+    homes = [folder / _AUTOWARE_MAP, (folder / _AUTOWARE_MAP).with_suffix("")]
     return next((_clouds_in(home) for home in homes if home.is_dir()), [])
 
 

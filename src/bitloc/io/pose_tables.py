@@ -47,7 +47,7 @@ def read_rows(table: Table) -> PoseRows:
         filled = [at for at, row in enumerate(table.rows) if "nan" not in "".join(row).lower()]
         table = replace(table, rows=[table.rows[at] for at in filled], lines=[table.lines[at] for at in filled])
         return _angles(table, to_seconds(table.numbers([0])[:, 0]), list(range(1, 7)))
-    if table.width not in (7, 8) or (table.width == 7 and not _are_unit(table.numbers(range(3, 7))).all()):
+    if table.width != 8 and not (table.width == 7 and _lacks_only_stamps(table)):
         raise BitlocError(f"{table.path}, line {table.lines[0]}: found {table.width} columns. {_FORMS}")
     columns, stamps = list(range(table.width - 7, table.width)), _first_column(table) if table.width == 8 else None
     if any(re.search(r"w\b.*x\b.*y\b.*z$", " ".join(names)) for names in table.headers):
@@ -99,6 +99,13 @@ def _matrices(table: Table) -> PoseRows:
     poses = make_pose(Rotation.from_matrix(turn).as_matrix(), values[:, :, 3])
     stamps = _first_column(table) if first and not (_counts(table) and table.rows[0][0] in ("0", "1")) else None
     return PoseRows(stamps, poses, table.lines, "matrices, row by row", matrices=True)
+
+
+def _lacks_only_stamps(table: Table) -> bool:
+    """Seven columns may instead be TUM's with one of the position's gone."""
+    values = table.numbers(range(7))
+    headed = any(len(names) == 8 and "x" in " ".join(names) for names in table.headers)
+    return bool(_are_unit(values[:, 3:]).all() and abs(values[:, 0]).max() < 1e8 and not headed)
 
 
 def _first_column(table: Table) -> np.ndarray:

@@ -12,6 +12,7 @@ from bitloc.errors import BitlocError
 
 _COMMENT = re.compile(r"#(?!N/A|VALUE!|REF!|DIV/0!|NUM!|NAME\?)")  # a spreadsheet's error is a cell
 _STAMP = r".*(stamp|time).*|t|ts|(.*[_.])?secs?"
+_GROUPED, _QUOTED_DECIMAL = re.compile(r'"-?\d{1,3}(,\d{3})+\.\d+"'), re.compile(r'("-?\d+),(\d+(?:[eE].?\d+)?")')
 _DEGREES = re.compile(r"(?<![a-z])(deg(rees?)?|dps)(?![a-z])|°")
 _NANOSECONDS = r"(.*[_.])?n(ano)?secs?"
 
@@ -105,7 +106,10 @@ def to_seconds(stamps: np.ndarray) -> np.ndarray:
 
 
 def _cells(line: str) -> list[str]:
-    line = line.replace('"', " ").replace("−", "-")
+    line = line.replace("−", "-")
+    if '"' in line:  # a spreadsheet quotes a number that has commas, between thousands or as its decimal mark
+        line = _GROUPED.sub(lambda number: number[0].replace(",", ""), line)
+        line = (line if "." in line else _QUOTED_DECIMAL.sub(r"\1.\2", line)).replace('"', " ")
     # A comma between digits is a decimal mark when something else separates the cells.
     if "." not in line and re.search(r"\d[;\s]+[-+]?\d", line):
         line = re.sub(r"(?<=\d),(?=\d)", ".", line)
