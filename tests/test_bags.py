@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 import sqlite3
 import struct
 import tracemalloc
@@ -223,6 +224,24 @@ def test_case_14_an_active_bag_and_one_with_nothing_whole(tmp_path):
             open_drive(tmp_path / name)
 
 
+@pytest.mark.parametrize("name", ["sqlite3", "mcap"])
+def test_case_14_an_empty_last_part_costs_only_itself(tmp_path, name):
+    (write_bag(tmp_path / name, records()) / f"last.{name.replace('sqlite3', 'db3')}").touch()
+    with pytest.warns(BitlocWarning, match=r"is left out.*last\."):
+        assert numbers(open_drive(tmp_path / name)) == list(range(12))
+
+
+def test_case_14_messages_that_are_still_in_sqlites_log_are_read(tmp_path):
+    path = write_bag(tmp_path / "sqlite3", records())
+    with closing(sqlite3.connect(path / "sqlite3.db3")) as recorder:
+        recorder.executescript(
+            "CREATE TABLE later AS SELECT * FROM messages WHERE id > 8; DELETE FROM messages WHERE id > 8; "
+            "PRAGMA journal_mode = WAL; INSERT INTO messages SELECT * FROM later"
+        )
+        left = shutil.copytree(path, tmp_path / "left")
+    assert numbers(open_drive(left)) == list(range(12))
+
+
 def test_case_15_header_stamps_count_unless_they_are_zero(tmp_path):
     assert open_drive(write_bag(tmp_path / "late.bag", records(), start=EPOCH + 900)).stamps[0] == EPOCH
     with pytest.warns(BitlocWarning, match=r"headers of /points in .*zero\.bag have no stamps"):
@@ -353,6 +372,7 @@ def test_case_30_an_imu_topic_in_g_is_rescaled_and_turned_to_the_lidar(robot):
     [
         ("/nope", "Give one of /pose, /wheels, map, odom"),
         ("base_link", "no motion between base_link and the scans' frame lidar. Give one of the frames"),
+        ("/pose@bsae", "joins bsae to the scans' frame lidar"),
         ("typo.tum", "Cannot read typo.tum"),
     ],
 )

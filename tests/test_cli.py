@@ -15,6 +15,7 @@ from bitloc.geometry.poses import invert, transform
 from bitloc.io.clouds import write_cloud
 from bitloc.io.matrices import read_pose
 from bitloc.simulation import simulate
+from tests.recordings import cloud, write_bag
 
 
 def python(code, *arguments):
@@ -42,6 +43,22 @@ def test_localize_and_evaluate_need_no_torch(town, tmp_path):
     header, *rows = rows_of(tmp_path)
     assert ",".join(header).startswith("index,stamp,state,x,y,z,qx,qy,qz,qw") and len(rows) == result["scans"]
     assert (tmp_path / "poses.tum").read_text().splitlines() == [" ".join([r[1], *r[3:10]]) for r in rows if r[3]]
+
+
+def test_a_bag_localizes_as_its_folder_does(town, tmp_path):
+    scans = list(bitloc.open_drive(town / "query"))[:6]
+    records = [("/points", cloud(scan.points, scan.stamp, "hesai", scan.times)) for scan in scans]
+    bag, run = write_bag(tmp_path / "lz4.bag", [*records, ("/rear", records[0][1])]), tmp_path / "run"
+    assert main(["localize", str(town / "site"), str(bag), "--topic", "/points", "--independent", "-o", str(run)]) == 0
+    site = bitloc.Site.load(town / "site")
+    expected = [pose for scan in scans if (pose := site.locate(scan).T_map_sensor) is not None]
+    assert len(expected) > 3 and np.allclose(bitloc.read_trajectory(run / "poses.tum").poses, expected, atol=0.02)
+
+
+def test_inspect_describes_a_site(town, capsys):
+    assert main(["inspect", str(town / "site"), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["kind"] == "site" and "Self-check" in found["facts"]["check"] and "localize" in found["next"][0]
 
 
 def test_build_without_torch_says_how_to_get_it(town, tmp_path):

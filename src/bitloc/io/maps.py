@@ -143,4 +143,5 @@ def _rounding_step(points: np.ndarray) -> float:
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = values.astype(np.float32)
         step = float(np.spacing(np.median(abs(narrow))))
-        return step if (abs(narrow - values) < 0.03 * step).all() else 0.0
+        on_a_coarser_grid = not (narrow % (2 * step)).any()
+        return step if (abs(narrow - values) < 0.03 * step).all() and not on_a_coarser_grid else 0.0

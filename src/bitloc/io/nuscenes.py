@@ -50,22 +50,26 @@ def find_scene(path: Path, chosen: str | None) -> tuple[Path, list[str]] | None:
     return path, scenes[chosen]
 
 
+def is_table(file: Path) -> bool:
+    return file.suffix == ".json" and (file.parent / "sample_data.json").is_file()
+
+
 def table_folders(root: Path) -> list[Path]:
     return sorted(file.parent for file in root.glob("v*/sample_data.json"))
 
 
 def read_poses(tables: Path, files: set[str] | None = None) -> Trajectory:
-    """T_world_sensor for each LiDAR scan of the tables, or for those with these file names."""
-    with _consulting(tables):
-        sweeps = [row for row in _sweeps(tables) if files is None or os.path.basename(row["filename"]) in files]
-        if sweeps:
-            egos, mounts = (
-                {row["token"]: row for row in _rows(tables, name)} for name in ("ego_pose", "calibrated_sensor")
-            )
-            stamps, first = np.unique([row["timestamp"] / 1e6 for row in sweeps], return_index=True)
-            T_world_ego = _poses([egos[row["ego_pose_token"]] for row in sweeps])
-            T_ego_sensor = _poses([mounts[row["calibrated_sensor_token"]] for row in sweeps])
-            return Trajectory(stamps, (T_world_ego @ T_ego_sensor)[first])
+    """T_world_sensor for each LiDAR scan of the tables, or for those with these names, from any release beside them."""
+    for release in [tables, *(other for other in table_folders(tables.parent) if files and other != tables)]:
+        with _consulting(release):
+            sweeps = [row for row in _sweeps(release) if files is None or os.path.basename(row["filename"]) in files]
+            if sweeps:
+                egos = {row["token"]: row for row in _rows(release, "ego_pose")}
+                mounts = {row["token"]: row for row in _rows(release, "calibrated_sensor")}
+                stamps, first = np.unique([row["timestamp"] / 1e6 for row in sweeps], return_index=True)
+                T_world_ego = _poses([egos[row["ego_pose_token"]] for row in sweeps])
+                T_ego_sensor = _poses([mounts[row["calibrated_sensor_token"]] for row in sweeps])
+                return Trajectory(stamps, (T_world_ego @ T_ego_sensor)[first])
     raise BitlocError(f"The tables in {tables} list none of these scans. Give those of the scans' own release.")
 
 

@@ -50,7 +50,7 @@ def read_poses(given: Given, drive: Drive | None = None, topic: str | None = Non
     path = Path(given)
     if path.is_dir() and not (path := find_ground_truth(path) or path).is_file():
         raise BitlocError(f"{path} is a folder with no pose file in it that bitloc knows. Give the file itself.")
-    if path.suffix == ".json" and (files := getattr(drive, "files", None)):
+    if nuscenes.is_table(path) and (files := getattr(drive, "files", None)):
         return nuscenes.read_poses(path.parent, {file.name for file in files})
     return read_described(path, getattr(drive, "folder", None))[0]
 

@@ -30,7 +30,7 @@ def read_trajectory(path: str | os.PathLike[str]) -> Trajectory:
 
 def read_described(path: Path, scans: Path | None = None) -> tuple[Trajectory, str]:
     """The trajectory, and how the file was read. `scans` is the folder of the drive that it belongs to, if known."""
-    if path.suffix.lower() == ".json" and (path.parent / "sample_data.json").is_file():
+    if nuscenes.is_table(path):
         return nuscenes.read_poses(path.parent), "nuScenes' ego poses, brought to the LiDAR"
     table = read_table(path)
     if not table.lines:

@@ -30,6 +30,8 @@ _UNSIZED_MESSAGE_BYTES = 1 << 28
 
 
 class Topic:
+    """Its messages in order of record time. A place is an index into that order."""
+
     def __init__(self, path: Path, name: str, type: str, encoding: str, parts: list[tuple[Storage, np.ndarray]]):
         self.name, self.type, self.encoding, self._source = name, type, encoding, f"{name} in {path}"
         self._parts = sorted(((file, _in_time_order(rows)) for file, rows in parts), key=lambda part: part[1][0, 0])
@@ -102,28 +104,28 @@ class Topic:
 
 
 class Bag:
-    """A ROS 2 bag's `metadata.yaml` serves only to miss a file: they say the rest, and are right when it is stale."""
+    """A ROS 2 bag's `metadata.yaml` serves only to notice a missing file. It may be absent or stale."""
 
     def __init__(self, path: Path):
         self.path, self.files = path, bag_files(path)
-        self._files = [_open_storage(file) for file in self.files]
+        self._storages, faults = [], []
+        for file in self.files:
+            try:
+                self._storages.append(_open_storage(file))
+            except BitlocError as error:
+                faults.append(error)
+        if not self._storages:
+            raise faults[0]
+        for fault in faults:  # a recorder that was killed may leave its last part empty
+            warnings.warn(f"A part of {path} is left out. {fault}", BitlocWarning, stacklevel=2)
         if missing := _missing_parts(path):
             warnings.warn(f"{path} lacks {', '.join(missing)}, which its metadata.yaml lists.", BitlocWarning, 2)
-        for name, file in zip(self.files, self._files, strict=True):
-            if file.cut and not any(len(file.entries(channel)) for channel in file.channels) and len(self._files) == 1:
-                raise BitlocError(f"{name} is cut short before its first whole message. Try {file.remedy} on it.")
-            if file.cut:
-                warnings.warn(
-                    f"{name} is cut short or damaged; its intact part is used. {file.remedy} may save more.",
-                    BitlocWarning,
-                    stacklevel=2,
-                )
 
     @cached_property
     def topics(self) -> dict[str, Topic]:
         """Those that have messages."""
         found: dict[tuple[str, str, str], dict[Storage, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
-        for file in self._files:
+        for file in self._storages:
             for number, (name, type, encoding) in file.channels.items():
                 if len(rows := file.entries(number)):
                     found["/" + name.lstrip("/"), type.replace("/msg/", "/"), encoding][file].append(rows)
@@ -179,14 +181,18 @@ def _in_time_order(rows: np.ndarray) -> np.ndarray:
 
 
 def _open_storage(path: Path) -> Storage:
-    """Each format's libraries load only when it is met."""
     with reading(path, zstandard.ZstdError):
-        if path.suffix.lower() == ".zstd":
-            return _open_packed(path)
-        return _storage_class(path)(path)
+        storage = _open_packed(path) if path.suffix.lower() == ".zstd" else _storage_class(path)(path)
+    if storage.cut and not any(len(storage.entries(channel)) for channel in storage.channels):
+        raise BitlocError(f"{path} is cut short before its first whole message. Try {storage.remedy} on it.")
+    if storage.cut:
+        message = f"{path} is cut short or damaged; its intact part is used. {storage.remedy} may save more."
+        warnings.warn(message, BitlocWarning, stacklevel=3)
+    return storage
 
 
 def _storage_class(path: Path) -> Callable[[Path], Storage]:
+    """Each format's libraries load only when it is met."""
     if path.suffix.lower() == ".db3":
         from bitloc.io.bags.sqlite import SqliteFile
 
@@ -202,10 +208,8 @@ def _storage_class(path: Path) -> Callable[[Path], Storage]:
 
 def _open_packed(path: Path) -> Storage:
     """A file that is compressed as a whole allows no random access, so is unpacked for as long as it is in use."""
-    scratch, limit = (
-        Path(tempfile.mkdtemp(prefix="bitloc-")),
-        MAX_UNPACKED_BYTES + _FILE_BEST_RATIO * path.stat().st_size,
-    )
+    scratch = Path(tempfile.mkdtemp(prefix="bitloc-"))
+    limit = MAX_UNPACKED_BYTES + _FILE_BEST_RATIO * path.stat().st_size
     too_large = BitlocError(f"it unpacks to more than the limit of {limit:,} bytes. Unpack it with `zstd -d` first.")
     try:
         with path.open("rb") as packed, (scratch / path.stem).open("wb") as plain:

@@ -51,6 +51,8 @@ def read_poses(bag: Bag, frames: Frames, name: str | None, sensor: str | None) -
     body = frame_name(child) or named
     mounting = frames.mounting(body or _BASE, sensor)
     if mounting is None:
+        if child:
+            raise BitlocError(f"No fixed TF in {bag.path} joins {child} to the scans' frame {sensor}. Check its name.")
         if body:
             _warn(f"No fixed TF joins {body} to {sensor}, so the poses of {topic} were taken as the LiDAR's own.")
         return trajectory

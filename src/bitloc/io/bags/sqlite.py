@@ -14,10 +14,10 @@ from bitloc.io.bags.storage import HEAD_BYTES, Bytes, Channel
 
 
 class SqliteFile:
-    remedy = "`sqlite3 FILE .recover`, then `ros2 bag reindex`,"
+    remedy = "`sqlite3 FILE .recover`"
 
     def __init__(self, path: Path):
-        self.path, self._lock = path, Lock()
+        self._lock = Lock()
         with path.open("rb") as stream:
             header = stream.read(32)
         if not header.startswith(b"SQLite format 3\0"):

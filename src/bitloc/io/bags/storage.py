@@ -2,7 +2,6 @@
 
 import bz2
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import lz4.frame
@@ -25,11 +24,11 @@ class Channel(NamedTuple):
 
 
 class Storage(Protocol):
-    path: Path
     channels: dict[int, Channel]
     cut: bool
     """Whether the file ends early, or is damaged from some point on."""
     remedy: str
+    """The command that repairs such a file."""
 
     def entries(self, channel: int) -> np.ndarray:
         """(N, 3) int64 in the order written: each message's record time in ns, then two numbers that locate it."""
