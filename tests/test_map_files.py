@@ -3,6 +3,7 @@
 import struct
 import tracemalloc
 
+import laspy
 import numpy as np
 import pytest
 
@@ -86,6 +87,20 @@ def test_a_laz_file_that_claims_too_much_is_refused_on_opening(tmp_path, claim):
     (tmp_path / "map.laz").write_bytes(content)
     with pytest.raises(BitlocError, match="cut short"):
         open_map(tmp_path / "map.laz")
+
+
+@pytest.mark.parametrize("point_format", range(6, 11))
+def test_a_layer_of_a_laz_chunk_that_claims_too_much_is_refused_on_opening(tmp_path, point_format):
+    cloud = laspy.create(point_format=point_format)
+    cloud.add_extra_dim(laspy.ExtraBytesParams("ring", "u2"))
+    cloud.x, cloud.y, cloud.z = np.tile(POINTS, (17, 1)).T  # two chunks
+    cloud.write(path := tmp_path / "map.laz")
+    assert len(whole(path)) == 51_000
+    content = bytearray(path.read_bytes())
+    struct.pack_into("<I", content, struct.unpack_from("<I", content, 96)[0] + 12 + cloud.point_format.size, 10**9)
+    path.write_bytes(content)
+    with pytest.raises(BitlocError, match="cut short"):
+        open_map(path)
 
 
 @pytest.mark.parametrize("home", ["pointcloud_map", "pointcloud_map.pcd", "."])

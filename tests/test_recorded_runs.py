@@ -15,6 +15,7 @@ from bitloc.geometry.poses import invert, make_pose, pose_difference, yaw_rotati
 from bitloc.io.clouds import write_cloud
 from bitloc.io.poses import drive_poses
 from bitloc.report.feeds import Feed
+from bitloc.report.gyro_check import checked_imu
 from bitloc.report.runs import EMPTY
 from bitloc.simulation import SpinningSensor, simulate
 from tests.recordings import EPOCH, cloud, imu, livox, odometry, tf, write_bag
@@ -126,6 +127,14 @@ def test_case_30_slow_turns_in_degrees_are_found_out_by_the_scans(walk, tmp_path
     np.savetxt(tmp_path / "imu.csv", walk.imu * np.repeat([1, 180 / np.pi, 1], [1, 3, 3]), delimiter=",")
     _, said = follow(tmp_path, walk.clouds(), imu=tmp_path / "imu.csv")
     assert len(said) == 1 and "match the scans as deg/s" in said[0] and walk.error(tmp_path / "run") < 0.15
+
+
+def test_case_30_a_tunnel_still_shows_that_a_gyro_turns_too_fast():
+    drive = simulate("tunnel", 5, length=30, spacing=1.0, sensor=SpinningSensor(16, 450))
+    samples = drive.imu(gyro_bias=(0.01, -0.02, 0.01))
+    assert checked_imu(samples, "imu.csv", drive, Settings()) is samples
+    with pytest.warns(BitlocWarning, match="contradict the scans"):
+        assert not len(checked_imu(samples + np.eye(7)[3], "imu.csv", drive, Settings()))
 
 
 def test_case_31_a_bags_mountings_are_used_unless_others_are_given(walk, tmp_path):

@@ -5,6 +5,8 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from bitloc import BitlocError, BitlocWarning, read_trajectory, write_trajectory
+from bitloc.io.imu import read_hints, read_imu
+from bitloc.io.tables import read_stamps
 
 CLEAN = "1700000000.5 500000.125 4000000.25 -3.5 0 0 0.6 0.8\n1700000001.5 500001.125 4000000.25 -3.5 0 0.6 0 0.8\n"
 WXYZ = CLEAN.replace("0 0 0.6 0.8", "0.8 0 0 0.6").replace("0 0.6 0 0.8", "0.8 0 0.6 0")
@@ -14,6 +16,7 @@ SAME = {
     "windows": "\ufeff" + CLEAN.replace("\n", " \r\n\r\n"),
     "comments": "# drive 3\n# timestamp tx ty tz qx qy qz qw\n" + CLEAN,
     "csv": "Drive of 2 January\nstamp,x,y,z,qx,qy,qz,qw\n" + CLEAN.replace(" ", ","),
+    "another word for the stamp": "clock x y z qx qy qz qw\n" + CLEAN,
     "tabs": CLEAN.replace(" ", "\t"),
     "decimal commas": CLEAN.replace(".", ",").replace(" ", ";"),
     "quoted decimal commas": re.sub(r"\S+\.\d+", r'"\g<0>"', CLEAN).replace(" ", ",").replace(".", ","),
@@ -87,3 +90,31 @@ def test_case_25_an_order_other_than_tums_is_reported(tmp_path, form):
 def test_case_26_a_rounded_quaternion_is_normalized(tmp_path):
     (tmp_path / "poses.txt").write_text("0.5 1 2 3 0 0 0.71 0.71\n")
     assert np.allclose(read_trajectory(tmp_path / "poses.txt").poses[0, :3, :3], [[0, -1, 0], [1, 0, 0], [0, 0, 1]])
+
+
+def test_angles_beyond_a_turn_are_taken_as_degrees(tmp_path):
+    (tmp_path / "poses.csv").write_text("t,x,y,z,roll,pitch,yaw\n0.5,1,2,3,0,0,90\n")
+    with pytest.warns(BitlocWarning, match="taken as degrees"):
+        assert read_trajectory(tmp_path / "poses.csv").poses[0, 1, 0] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("text", ["\ufeff5.5\r\n7.25\r\n", "stamp\n5,5\n7,25\n", ",stamp\n0,5.5\n1,7.25\n"])
+def test_case_24_stamps_read_the_same_however_they_were_saved(tmp_path, text):
+    (tmp_path / "times.txt").write_bytes(text.encode())
+    assert read_stamps(tmp_path / "times.txt").tolist() == [5.5, 7.25]
+
+
+def test_hints_in_latitude_and_longitude_are_refused(tmp_path):
+    (tmp_path / "gnss.csv").write_text("stamp,latitude,longitude,radius\n0.5,51.7,-1.2,5\n")
+    with pytest.raises(BitlocError, match="latitudes and longitudes"):
+        read_hints(tmp_path / "gnss.csv")
+
+
+def test_case_30_only_the_unit_of_the_angles_or_rates_themselves_counts(tmp_path):
+    (tmp_path / "poses.csv").write_text("t,x,y,z,roll,pitch,yaw,latitude (deg)\n0.5,1,2,3,0,0,1.5,51\n")
+    assert read_trajectory(tmp_path / "poses.csv").poses[0, 1, 0] == pytest.approx(np.sin(1.5))
+    (tmp_path / "imu.csv").write_text("t,gx,gy,gz,ax,ay,az,temperature (°C)\n0.5,0,0,2,0,0,9.8,21\n", "utf-8")
+    assert read_imu(tmp_path / "imu.csv")[0, 3] == 2
+    (tmp_path / "imu.csv").write_text("t,gx,gy,gz [deg/s],ax,ay,az\n0.5,0,0,2,0,0,9.8\n")
+    with pytest.warns(BitlocWarning, match="deg/s"):
+        assert read_imu(tmp_path / "imu.csv")[0, 3] == pytest.approx(np.radians(2))

@@ -1,6 +1,7 @@
 """IMU logs and GNSS hints: tables of stamped samples."""
 
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -14,6 +15,7 @@ _IMU_COLUMNS = [
     *(rf"(a|acc|accel|a_.*|.*acceleration)[_.]?{axis}" for axis in "xyz"),
 ]
 _HINT_COLUMNS = ["x|east.*", "y|north.*", "r|radius.*"]
+_DEGREES_A_SECOND = re.compile(r"(deg(rees?)?|°)[ _/]*(per[ _])?s(ec(ond)?)?(?![a-z])|dps|[xyz][ _(\[]+(deg|°)")
 _GRAVITY = 9.80665
 _FASTEST_TURN = 15.0  # rad/s: a log that is often above this is in degrees
 
@@ -25,7 +27,7 @@ def read_imu(path: str | os.PathLike[str]) -> np.ndarray:
     turning, pull = np.median(np.linalg.norm(samples[:, 1:].reshape(-1, 2, 3), axis=2), axis=0)
     if (abs(turning - _GRAVITY) < 0.5 and pull < 0.5) or (abs(turning - 1) < 0.05 and 0 < pull < 0.5):
         raise BitlocError(f"{path} has the accelerations before the rates. Give it the header stamp,ax,ay,az,gx,gy,gz.")
-    return settled_imu(path, samples, table.in_degrees)
+    return settled_imu(path, samples, _DEGREES_A_SECOND.search(table.preamble) is not None)
 
 
 def settled_imu(source: object, samples: np.ndarray, in_degrees: bool = False) -> np.ndarray:

@@ -18,6 +18,7 @@ _BLOCK = 1_000_000  # memory then follows what the file holds, whatever its head
 _STEP_M = 0.001
 _LAZ_BEST_RATIO = 10_000  # one point repeated for ever packs less than half as well
 _RECORD_HEADER_BYTES = 54
+_LAYERS = {6: 9, 7: 10, 8: 11, 9: 10, 10: 12}  # by point format
 
 
 def open_las(stream: BinaryIO, limit: int) -> records.Stored:
@@ -46,7 +47,7 @@ def open_las(stream: BinaryIO, limit: int) -> records.Stored:
 
 
 def _check_chunks(stream: BinaryIO, header: laspy.LasHeader, size: int) -> None:
-    """The decompressor allocates whatever the table of chunks claims, and a failure there ends the process."""
+    """The decompressor allocates whatever the chunks and their table claim, and a failure there ends the process."""
     for record in header.vlrs.get("LasZipVlr"):
         packing = lazrs.LazVlr(record.record_data)
         if not packing.uses_variable_size_chunks():
@@ -57,7 +58,20 @@ def _check_chunks(stream: BinaryIO, header: laspy.LasHeader, size: int) -> None:
         records.require_bytes(size, table + 8)
         stream.seek(table)
         records.require_bytes(size, struct.unpack("<4xI", stream.read(8))[0])
+        if header.point_format.id in _LAYERS:
+            _check_layers(stream, header, table)
     stream.seek(header.offset_to_point_data)
+
+
+def _check_layers(stream: BinaryIO, header: laspy.LasHeader, end: int) -> None:
+    """A chunk of LAS 1.4 points begins with one raw point, their number, and the size of each group of fields."""
+    form, at = header.point_format, header.offset_to_point_data + 8
+    sizes, left = struct.Struct(f"<{1 + _LAYERS[form.id] + form.num_extra_bytes}I"), header.point_count
+    while left > 0 and at < end:
+        stream.seek(at + form.size)
+        points, *layers = sizes.unpack(stream.read(sizes.size))
+        at, left = stream.tell() + sum(layers), left - points
+        records.require_bytes(end, at)
 
 
 @contextmanager

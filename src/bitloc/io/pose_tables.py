@@ -15,6 +15,7 @@ _POSITION = [rf"(t|p|.*pos(?!.*(orient|rot|quat)).*|p_.*|.*translation|trans)?[_
 _NORTH_EAST_DOWN = ["northing", "easting", "down"]
 _QUATERNION = [rf"(q|q_.*|.*quat.*|.*orientation|.*rot.*)[_.]?{axis}" for axis in "xyzw"]
 _ANGLES = [rf"(.*[_.])?{name}(_?(rad|deg).*)?" for name in ("roll", "pitch", "yaw")]
+_DEGREES = re.compile(r"(roll|pitch|yaw|angles)[ _(\[]*(in )?(deg|°)")
 _FORMS = (
     "A TUM trajectory has 8: stamp x y z qx qy qz qw. KITTI's has 12, a 3×4 matrix. "
     "Any other needs a header that names the columns."
@@ -36,6 +37,8 @@ def read_rows(table: Table) -> PoseRows:
     stamps = table.named_stamps()
     position = table.named(_POSITION) or table.named(_NORTH_EAST_DOWN)
     if position and (turn := table.named(_QUATERNION)):
+        if stamps is None and table.width == 8 and 0 not in position + turn and not _counts(table):
+            stamps = _first_column(table)  # under a name of its own
         return _quaternions(table, stamps, position + turn, "as its header says")
     if position and (turn := table.named(_ANGLES)):
         return _angles(table, stamps, position + turn)
@@ -74,8 +77,9 @@ def _quaternions(table: Table, stamps: np.ndarray | None, columns: list[int], wh
 
 def _angles(table: Table, stamps: np.ndarray | None, columns: list[int]) -> PoseRows:
     values = table.numbers(columns)
-    in_degrees = table.in_degrees or abs(values[:, 3:]).max() > 2 * np.pi + 0.1
-    if in_degrees and not table.in_degrees:
+    declared = _DEGREES.search(table.preamble) is not None
+    in_degrees = declared or abs(values[:, 3:]).max() > 2 * np.pi + 0.1
+    if in_degrees and not declared:
         message = f"The angles in {table.path} exceed a full turn in radians, so were taken as degrees."
         warnings.warn(message, BitlocWarning, stacklevel=2)
     if in_degrees:

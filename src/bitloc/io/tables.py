@@ -13,7 +13,6 @@ from bitloc.errors import BitlocError
 _COMMENT = re.compile(r"#(?!N/A|VALUE!|REF!|DIV/0!|NUM!|NAME\?)")  # a spreadsheet's error is a cell
 _STAMP = r".*(stamp|time).*|t|ts|(.*[_.])?secs?"
 _GROUPED, _QUOTED_DECIMAL = re.compile(r'"-?\d{1,3}(,\d{3})+\.\d+"'), re.compile(r'("-?\d+),(\d+(?:[eE].?\d+)?")')
-_DEGREES = re.compile(r"(?<![a-z])(deg(rees?)?|dps)(?![a-z])|°")
 _NANOSECONDS = r"(.*[_.])?n(ano)?secs?"
 
 
@@ -26,8 +25,8 @@ class Table:
     """Each row's line number."""
     headers: list[list[str]]
     """The lower-case words of each line above the first row, without units in brackets."""
-    in_degrees: bool = False
-    """Whether those lines speak of degrees."""
+    preamble: str = ""
+    """Those lines as they are, in lower case."""
 
     @property
     def width(self) -> int:
@@ -87,14 +86,17 @@ def parse_table(path: Path, text: str) -> Table:
             table.rows.append(cells)
             table.lines.append(number)
     above = " ".join(lines[: table.lines[0] - 1] if table.lines else [])
-    return replace(table, in_degrees=_DEGREES.search(above.lower()) is not None)
+    return replace(table, preamble=above.lower())
 
 
 def read_stamps(path: Path) -> np.ndarray:
     """Seconds from a file with one stamp a line, perhaps after the line's number."""
-    table = read_table(path)
-    counted = table.width == 2 and (np.diff(table.numbers([0])[:, 0]) == 1).all() and table.rows[0][0] in ("0", "1")
-    if table.width > 1 and not (counted and all("." in row[1] or len(row[1]) > 9 for row in table.rows[1:])):
+    text = read_text(path)
+    table = parse_table(path, text)
+    numbered = table.width == 2 and table.rows[0][0] in ("0", "1") and (np.diff(table.numbers([0])[:, 0]) == 1).all()
+    if table.width == 2 and "." not in text and not numbered and all(len(row[1]) <= 6 for row in table.rows):
+        table = parse_table(path, text.replace(",", "."))  # one column, with decimal commas; nanoseconds are longer
+    if table.width > 1 and not (numbered and all("." in row[1] or len(row[1]) > 9 for row in table.rows[1:])):
         raise BitlocError(f"{path} has {table.width} columns. Give one stamp a line, with a decimal point.")
     return to_seconds(table.numbers([-1])[:, 0])
 

@@ -53,11 +53,15 @@ def _paired_rates(times: np.ndarray, rates: np.ndarray, drive: Drive) -> tuple[n
                 estimate = odometry.update(drive[index])
             except BitlocError:
                 break
-            pose = estimate.T_map_sensor if estimate.state is State.TRACKING else None
+            pose = None if estimate.state is State.COASTING else estimate.T_map_sensor
             if pose is not None and last is not None and usable[index - 1]:
-                pairs[index - 1] = twists_between(last[None], pose[None])[0, :3] / steps[index - 1]
+                seen = twists_between(last[None], pose[None])[0, :3] / steps[index - 1]
+                blind = np.array([w.axis for w in estimate.weak if w.kind == "rotation"]).reshape(-1, 3) @ pose[:3, :3]
+                both = np.array([gyro[index - 1], seen])
+                pairs[index - 1] = both - both @ np.linalg.pinv(blind) @ blind  # a round tunnel does not show roll
             last = pose
-    return gyro[list(pairs)], np.array(list(pairs.values())).reshape(-1, 3)
+    paired = np.array(list(pairs.values())).reshape(-1, 2, 3)
+    return paired[:, 0], paired[:, 1]
 
 
 def _contradict(gyro: np.ndarray, seen: np.ndarray) -> bool:
