@@ -37,12 +37,12 @@ def read_rows(table: Table) -> PoseRows:
     stamps = table.named_stamps()
     position = table.named(_POSITION) or table.named(_NORTH_EAST_DOWN)
     if position and (turn := table.named(_QUATERNION)):
-        if stamps is None and table.width == 8 and 0 not in position + turn and not _counts(table):
+        if stamps is None and table.width == 8 and 0 not in position + turn and not table.is_numbered():
             stamps = _first_column(table)  # under a name of its own
         return _quaternions(table, stamps, position + turn, "as its header says")
     if position and (turn := table.named(_ANGLES)):
         return _angles(table, stamps, position + turn)
-    if table.width in (9, 14) and _counts(table):
+    if table.width in (9, 14) and table.counts():
         table = replace(table, rows=[row[1:] for row in table.rows])
     if table.width in (12, 13, 16, 17):
         return _matrices(table)
@@ -101,7 +101,7 @@ def _matrices(table: Table) -> PoseRows:
             f"matrix, row by row. {_FORMS}"
         )
     poses = make_pose(Rotation.from_matrix(turn).as_matrix(), values[:, :, 3])
-    stamps = _first_column(table) if first and not (_counts(table) and table.rows[0][0] in ("0", "1")) else None
+    stamps = _first_column(table) if first and not table.is_numbered() else None
     return PoseRows(stamps, poses, table.lines, "matrices, row by row", matrices=True)
 
 
@@ -114,10 +114,6 @@ def _lacks_only_stamps(table: Table) -> bool:
 
 def _first_column(table: Table) -> np.ndarray:
     return to_seconds(table.numbers([0])[:, 0])
-
-
-def _counts(table: Table) -> bool:
-    return bool((np.diff(table.numbers([0])[:, 0]) == 1).all())
 
 
 def _are_unit(quaternions: np.ndarray) -> np.ndarray:

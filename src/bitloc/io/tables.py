@@ -47,6 +47,13 @@ class Table:
         columns = self.named([r".*header.stamp"]) or self.named([_STAMP])
         return to_seconds(self.numbers(columns)[:, 0]) if columns else None
 
+    def counts(self) -> bool:
+        """Whether the first column rises by one, as an index does. So may stamps."""
+        return bool((np.diff(self.numbers([0])[:, 0]) == 1).all())
+
+    def is_numbered(self) -> bool:
+        return self.rows[0][0] in ("0", "1") and self.counts()
+
     def numbers(self, columns: Sequence[int]) -> np.ndarray:
         """(rows, columns), all finite."""
         values = np.array([[_number(row[column]) for column in columns] for row in self.rows])
@@ -93,7 +100,7 @@ def read_stamps(path: Path) -> np.ndarray:
     """Seconds from a file with one stamp a line, perhaps after the line's number."""
     text = read_text(path)
     table = parse_table(path, text)
-    numbered = table.width == 2 and table.rows[0][0] in ("0", "1") and (np.diff(table.numbers([0])[:, 0]) == 1).all()
+    numbered = table.width == 2 and table.is_numbered()
     if table.width == 2 and "." not in text and not numbered and all(len(row[1]) <= 6 for row in table.rows):
         table = parse_table(path, text.replace(",", "."))  # one column, with decimal commas; nanoseconds are longer
     if table.width > 1 and not (numbered and all("." in row[1] or len(row[1]) > 9 for row in table.rows[1:])):
