@@ -15,6 +15,7 @@ _POSITION = [rf"(t|p|.*pos(?!.*(orient|rot|quat)).*|p_.*|.*translation|trans)?[_
 _NORTH_EAST_DOWN = ["northing", "easting", "down"]
 _QUATERNION = [rf"(q|q_.*|.*quat.*|.*orientation|.*rot.*)[_.]?{axis}" for axis in "xyzw"]
 _ANGLES = [rf"(.*[_.])?{name}(_?(rad|deg).*)?" for name in ("roll", "pitch", "yaw")]
+_DEGREES = re.compile(r"(roll|pitch|yaw|angles)[ _(\[]*(in )?(deg|°)")
 _FORMS = (
     "A TUM trajectory has 8: stamp x y z qx qy qz qw. KITTI's has 12, a 3×4 matrix. "
     "Any other needs a header that names the columns."
@@ -36,10 +37,12 @@ def read_rows(table: Table) -> PoseRows:
     stamps = table.named_stamps()
     position = table.named(_POSITION) or table.named(_NORTH_EAST_DOWN)
     if position and (turn := table.named(_QUATERNION)):
+        if stamps is None and table.width == 8 and 0 not in position + turn and not table.is_numbered():
+            stamps = _first_column(table)  # under a name of its own
         return _quaternions(table, stamps, position + turn, "as its header says")
     if position and (turn := table.named(_ANGLES)):
         return _angles(table, stamps, position + turn)
-    if table.width in (9, 14) and _counts(table):
+    if table.width in (9, 14) and table.counts():
         table = replace(table, rows=[row[1:] for row in table.rows])
     if table.width in (12, 13, 16, 17):
         return _matrices(table)
@@ -47,7 +50,7 @@ def read_rows(table: Table) -> PoseRows:
         filled = [at for at, row in enumerate(table.rows) if "nan" not in "".join(row).lower()]
         table = replace(table, rows=[table.rows[at] for at in filled], lines=[table.lines[at] for at in filled])
         return _angles(table, to_seconds(table.numbers([0])[:, 0]), list(range(1, 7)))
-    if table.width not in (7, 8) or (table.width == 7 and not _are_unit(table.numbers(range(3, 7))).all()):
+    if table.width != 8 and not (table.width == 7 and _lacks_only_stamps(table)):
         raise BitlocError(f"{table.path}, line {table.lines[0]}: found {table.width} columns. {_FORMS}")
     columns, stamps = list(range(table.width - 7, table.width)), _first_column(table) if table.width == 8 else None
     if any(re.search(r"w\b.*x\b.*y\b.*z$", " ".join(names)) for names in table.headers):
@@ -74,8 +77,9 @@ def _quaternions(table: Table, stamps: np.ndarray | None, columns: list[int], wh
 
 def _angles(table: Table, stamps: np.ndarray | None, columns: list[int]) -> PoseRows:
     values = table.numbers(columns)
-    in_degrees = table.in_degrees or abs(values[:, 3:]).max() > 2 * np.pi + 0.1
-    if in_degrees and not table.in_degrees:
+    declared = _DEGREES.search(table.preamble) is not None
+    in_degrees = declared or abs(values[:, 3:]).max() > 2 * np.pi + 0.1
+    if in_degrees and not declared:
         message = f"The angles in {table.path} exceed a full turn in radians, so were taken as degrees."
         warnings.warn(message, BitlocWarning, stacklevel=2)
     if in_degrees:
@@ -97,16 +101,19 @@ def _matrices(table: Table) -> PoseRows:
             f"matrix, row by row. {_FORMS}"
         )
     poses = make_pose(Rotation.from_matrix(turn).as_matrix(), values[:, :, 3])
-    stamps = _first_column(table) if first and not (_counts(table) and table.rows[0][0] in ("0", "1")) else None
+    stamps = _first_column(table) if first and not table.is_numbered() else None
     return PoseRows(stamps, poses, table.lines, "matrices, row by row", matrices=True)
+
+
+def _lacks_only_stamps(table: Table) -> bool:
+    """Seven columns may instead be TUM's with one of the position's gone."""
+    values = table.numbers(range(7))
+    headed = any(len(names) == 8 and "x" in " ".join(names) for names in table.headers)
+    return bool(_are_unit(values[:, 3:]).all() and abs(values[:, 0]).max() < 1e8 and not headed)
 
 
 def _first_column(table: Table) -> np.ndarray:
     return to_seconds(table.numbers([0])[:, 0])
-
-
-def _counts(table: Table) -> bool:
-    return bool((np.diff(table.numbers([0])[:, 0]) == 1).all())
 
 
 def _are_unit(quaternions: np.ndarray) -> np.ndarray:
