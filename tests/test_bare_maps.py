@@ -140,11 +140,11 @@ def test_places_are_on_each_floor_and_not_on_the_ceiling_or_on_furniture():
 def test_a_map_only_site_is_built_and_used_without_torch(town, tmp_path):
     program = f"""
 import sys
-sys.modules["torch"] = None
 import bitloc
 site = bitloc.build({str(town / "map")!r}, {str(town / "map/poses.tum")!r}, preset="none")
 start = bitloc.read_trajectory({str(town / "query/poses.tum")!r}).poses[0]
 print(bitloc.localize(site, {str(town / "query")!r}, {str(tmp_path / "run")!r}, initial_pose=start)["tracking"])
+assert "torch" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert int(done.stdout) >= 45 and bitloc.evaluate(tmp_path / "run", town / "query/poses.tum").right_share > 0.95

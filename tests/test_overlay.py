@@ -65,7 +65,7 @@ def test_several_drives_make_one_site_if_they_share_a_frame(corner):
     parts = Listed(scans.scans[:45]), Listed(scans.scans[30:])
     first, second = Trajectory(parts[0].stamps, poses[:45]), Trajectory(parts[1].stamps, poses[30:])
     site = bitloc.build(list(parts), [first, second], preset="none")
-    assert all(site.locate(scans[n], (poses[n, :2, 3], 10)).state == "tracking" for n in (5, 70))
+    assert all(site.locate(scans[n], (poses[n, :2, 3], 10)).state == "tracking" for n in (5, 60))
     for wrong in (turned((0, 0, 0), (1.5, 0.5, 0)) @ second.poses, poses[0] @ invert(poses[30]) @ second.poses):
         with pytest.raises(BitlocError, match="drives 1 and 2 are not in one frame"):
             checked_keyframes(parts, [first, Trajectory(second.stamps, wrong)])

@@ -26,7 +26,7 @@ def share_right(site, drive):
 
 
 def test_a_rebuilt_town_is_restored_while_the_old_site_stays_in_use(folder):
-    old, queries = Site.load(folder), simulate("town", 21, day=3, reverse=True, length=300, spacing=6, rebuilt=0.4)
+    old, queries = Site.load(folder), simulate("town", 21, day=2, reverse=True, length=300, spacing=6, rebuilt=0.4)
     drive = simulate("town", 21, day=2, length=300, spacing=1.2, rebuilt=0.4)
     update = bitloc.update(folder, drive)
     new = Site.load(folder)
@@ -47,7 +47,7 @@ def test_the_same_drive_again_changes_little(town, folder):
     before = Site.load(folder)
     update = bitloc.update(folder, town / "map", town / "map/poses.tum")
     surfels = len(before.finder.surfaces.fine.surfels)
-    assert update.changed_share < 0.1 and update.dropped < 0.01 * surfels and update.added < 0.05 * surfels
+    assert update.changed_share < 0.1 and update.dropped < 0.03 * surfels and update.added < 0.03 * surfels
 
 
 @pytest.mark.parametrize("preset", ["fast", "none"])

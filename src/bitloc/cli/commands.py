@@ -12,6 +12,8 @@ import bitloc
 from bitloc.cli.display import shown_progress
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from bitloc.io.recording import Recording
     from bitloc.tracking.settings import Settings
 
@@ -33,26 +35,35 @@ def demo(args: Namespace) -> None:
 
 
 def build(args: Namespace) -> None:
+    from bitloc.io.maps import is_map_cloud
+
+    sources = [path if not args.poses and is_map_cloud(path) else open_drive(path, args) for path in args.source]
     with shown_progress() as progress:
         site = bitloc.build(
-            args.source,
-            args.poses,
-            args.output,
-            preset=args.preset,
-            steps=args.steps,
-            seed=args.seed,
-            device=args.device,
+            sources, args.poses, args.output, preset=args.preset, sensor=args.sensor, odometry=args.odometry,
+            imu=args.imu, settings=_settings(args), steps=args.steps, seed=args.seed, device=args.device,
             progress=progress,
-        )
-    print(f"{site.sensor}\n{site.check}\nSaved the site to {args.output}.")
+        )  # fmt: skip
+    print(f"{site}\nSaved the site to {args.output}.")
+
+
+def update(args: Namespace) -> None:
+    drive = open_drive(args.drive, args)
+    with shown_progress() as progress:
+        done = bitloc.update(
+            args.site, drive, args.poses, initial_pose=_initial_pose(args), odometry=args.odometry, imu=args.imu,
+            settings=_settings(args), steps=args.steps, seed=args.seed, progress=progress,
+        )  # fmt: skip
+    print(f"{done}\n{done.site.check}\nUpdated the site {args.site}.")
+
+
+def export(args: Namespace) -> None:
+    bitloc.Site.load(args.site).export(args.output)
+    print(f"Saved {args.output}.")
 
 
 def localize(args: Namespace) -> None:
-    drive, start = open_drive(args.drive, args), None
-    if args.initial_pose:
-        from bitloc.geometry.poses import make_pose, yaw_rotation
-
-        start = make_pose(yaw_rotation(math.radians(args.initial_pose[3] % 360)), args.initial_pose[:3])
+    drive, start = open_drive(args.drive, args), _initial_pose(args)
     with shown_progress() as progress:
         outcomes = bitloc.localize(
             bitloc.Site.load(args.site, args.device), drive, args.output, progress, independent=args.independent,
@@ -68,6 +79,13 @@ def odometry(args: Namespace) -> None:
             drive, args.output, progress, odometry=args.odometry, imu=args.imu, settings=_settings(args)
         )
     _summarize(outcomes, args.output)
+
+
+def _initial_pose(args: Namespace) -> "np.ndarray | None":
+    from bitloc.geometry.poses import make_pose, yaw_rotation
+
+    given = args.initial_pose
+    return make_pose(yaw_rotation(math.radians(given[3] % 360)), given[:3]) if given else None
 
 
 def _settings(args: Namespace) -> "Settings":

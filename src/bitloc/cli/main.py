@@ -35,33 +35,49 @@ def _parser() -> argparse.ArgumentParser:
     _add_drive_options(inspect)
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
 
-    build = command("build", "Make a site from drives with poses.", "drive/scans --poses drive/poses.tum -o site")
-    build.add_argument("source", nargs="+", metavar="SOURCE", help="a folder of PCD, PLY, .bin, LAS or LAZ scans")
+    build = command("build", "Make a site from a drive or a map cloud.", "drive.mcap -o site")
+    build.add_argument("source", nargs="+", metavar="SOURCE", help="a drive, or a map: PCD, PLY, LAS, LAZ or Autoware")
     build.add_argument(
-        "--poses", nargs="+", required=True, metavar="FILE", help="a TUM trajectory of the sensor for each SOURCE"
+        "--poses", nargs="+", metavar="FILE_OR_TOPIC", help="of the LiDAR, for each drive; default: work them out"
     )
     build.add_argument("-o", "--output", required=True, metavar="SITE", help="a new folder, or a site to replace")
-    build.add_argument("--preset", default="fast", metavar="NAME", help="the network; default: %(default)s")
-    for trains in (demo, build):
+    build.add_argument(
+        "--preset", default="fast", metavar="NAME", help="the network, or `none` for a map alone; default: %(default)s"
+    )
+    build.add_argument("--sensor", metavar="NAME_OR_SCAN", help="for a map: such as ouster-os1; default: any all-round")
+
+    update = command("update", "Fold a new drive into a site.", "site drive.mcap")
+    update.add_argument("site", metavar="SITE", help="it stays whole until the new one is complete")
+    update.add_argument("drive", metavar="DRIVE", help="a bag, a data set's folder or a folder of scans")
+    update.add_argument("--poses", metavar="FILE_OR_TOPIC", help="in the site's frame; default: localize the drive")
+    for trains in (demo, build, update):
         trains.add_argument(
             "--steps", type=int, metavar="N", help="train at most N steps; by default they follow the site's size"
         )
         trains.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
+
+    export = command(
+        "export", "Write a site's map as a cloud, or the poses that its build worked out.", "site -o map.pcd"
+    )
+    export.add_argument("site", metavar="SITE", help="a folder made by `bitloc build`")
+    export.add_argument("-o", "--output", required=True, metavar="FILE", help=".pcd, .ply, .las, .laz or .tum")
 
     localize = command("localize", "Track a drive on a site, from a cold start.", "site drive/scans -o run")
     localize.add_argument("site", metavar="SITE", help="a folder made by `bitloc build`")
     odometry = command("odometry", "Follow a drive with no map.", "drive/scans -o run --imu imu.csv")
     for follows in (localize, odometry):
         follows.add_argument("drive", metavar="DRIVE", help="a bag, a data set's folder, a folder of scans, or a scan")
-        _add_drive_options(follows)
         follows.add_argument("-o", "--output", required=True, metavar="RUN", help="a new folder, or a run to replace")
+    for follows in (localize, odometry, build, update):
+        _add_drive_options(follows)
         follows.add_argument("--odometry", metavar="FILE_OR_TOPIC", help="a trajectory from the wheels, or a TF frame")
         follows.add_argument("--mounting", metavar="FILE", help="T_base_sensor; default: from a bag's TF, or none")
         follows.add_argument("--imu", metavar="FILE_OR_TOPIC", help="CSV: stamp,gx,gy,gz,ax,ay,az")
         follows.add_argument("--imu-mounting", metavar="FILE", help="T_imu_sensor; default: from a bag's TF, or none")
-    localize.add_argument(
-        "--initial-pose", nargs=4, type=float, metavar=("X", "Y", "Z", "YAW_DEG"), help="roughly; it is checked"
-    )
+    for finds in (localize, update):
+        finds.add_argument(
+            "--initial-pose", nargs=4, type=float, metavar=("X", "Y", "Z", "YAW_DEG"), help="roughly; it is checked"
+        )
     localize.add_argument("--gnss", metavar="FILE", help="CSV: stamp,x,y,radius in the map's frame; narrows searches")
     for runs_network in (demo, build, localize):
         runs_network.add_argument(

@@ -55,13 +55,6 @@ class Trajectory:
         return np.stack([np.interp(stamps, middles, rate) for rate in rates.T], axis=1)
 
 
-def deskew(points: np.ndarray, times: np.ndarray, velocity: np.ndarray) -> np.ndarray:
-    """Points measured `times` after a stamp, as they were at the stamp. `velocity` is one for all, or one each."""
-    turn = times[:, None] * velocity[..., :3]
-    swept = np.cross(turn, points) + times[:, None] * velocity[..., 3:]
-    return points + swept + np.cross(turn, swept) / 2
-
-
 def twists_between(start: np.ndarray, end: np.ndarray) -> np.ndarray:
     """The screw motion from each start to its end: rotation vector, then translation along the arc."""
     step = invert(start) @ end

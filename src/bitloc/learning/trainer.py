@@ -86,8 +86,8 @@ class Checkpoints(Protocol):
 
 
 def train(
-    sampler: Sampler, chances: np.ndarray, places: np.ndarray, spacing: float, steps: int, seed: int, progress: Progress,
-    checkpoints: Checkpoints,
+    sampler: Sampler, chances: np.ndarray, places: np.ndarray, spacing: float, steps: int, seed: int,
+    progress: Progress, checkpoints: Checkpoints,
 ) -> PlaceNetwork:  # fmt: skip
     """Teach a network to name the place and heading of views drawn with the given chances.
 

@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -183,7 +184,7 @@ def _network(
         return teach(groundwork.renderer, groundwork.recorded, steps, seed, device, journal, progress)
 
     places = groundwork.renderer.places
-    return journal.stage("network", make, layout.network_parts, lambda *stored: layout.proposer_of(*stored, places))
+    return journal.stage("network", make, layout.network_parts, partial(layout.proposer_of, places=places))
 
 
 def _finished(

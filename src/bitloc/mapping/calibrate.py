@@ -45,7 +45,7 @@ def hinted(finder: Finder, position: np.ndarray) -> Region:
 
 
 def spread_out(views: list[PosedView], finder: Finder) -> list[PosedView]:
-    """Enough of a drive's views to stand for all of it. A map-only site is searched only near a hint, so needs fewer."""
+    """Enough of a drive's views to stand for all of it. A map-only site is searched near a hint, so needs fewer."""
     chosen, step = views[:1], finder.places.spacing * (0.45 if finder.proposer else 3.0)
     for posed in views[1:]:
         distance, angle = pose_difference(chosen[-1].T_local_level, posed.T_local_level)

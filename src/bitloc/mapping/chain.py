@@ -12,7 +12,7 @@ from bitloc.geometry.poses import invert, pose_difference
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.drives import Drive
 from bitloc.jit import thread_map
-from bitloc.mapping.keyframes import Keyframe, keyframes_of, spaced
+from bitloc.mapping.keyframes import Keyframe, keyframes_of, poses_of, rising_stamps, spaced
 from bitloc.mapping.pose_graph import Edge
 from bitloc.mapping.skew import settle_skew
 from bitloc.progress import Progress, tracked
@@ -47,7 +47,7 @@ class Chain:
 
     @property
     def poses(self) -> np.ndarray:
-        return np.array([keyframe.pose for keyframe in self.keyframes])
+        return poses_of(self.keyframes)
 
     @property
     def edges(self) -> list[Edge]:
@@ -77,15 +77,15 @@ class Chain:
         if not kept.all():
             at = self.keyframes[np.flatnonzero(np.diff(kept))[0] + 1].index
             warnings.warn(
-                f"The drive breaks off at scan {at}, and {(~scans).sum()} of its {len(scans)} scans could not be joined "
-                f"to {whither}, so are left out. To use them, give the drive's poses.",
+                f"The drive breaks off at scan {at}, and {(~scans).sum()} of its {len(scans)} scans could not be "
+                f"joined to {whither}, so are left out. To use them, give the drive's poses.",
                 BitlocWarning,
                 stacklevel=2,
             )
         return Trajectory(self.trajectory.stamps[scans], self.trajectory.poses[scans]), keyframes
 
     def _keyframe_before(self) -> np.ndarray:
-        stamps = self.keyframes[0].drive.stamps[[keyframe.index for keyframe in self.keyframes]]
+        stamps = rising_stamps(self.keyframes[0].drive)[[keyframe.index for keyframe in self.keyframes]]
         return (np.searchsorted(stamps, self.trajectory.stamps, "right") - 1).clip(0)
 
 
@@ -97,14 +97,13 @@ def follow(drive: Drive, aids: Aids, progress: Progress) -> Chain:
         estimates.append(feed(index, scan))
         parts.append(tracker.restarts)
     followed = np.array([estimate.state in (State.TRACKING, State.DEGRADED) for estimate in estimates])
-    followed &= drive.stamps > np.maximum.accumulate(np.append(-np.inf, drive.stamps[:-1]))
     if followed.mean() < 0.5:
         raise BitlocError(
             f"Only {followed.sum()} of {len(drive)} scans could be followed. They must be in order, in metres and in "
             "the sensor's own frame. If they are far apart, give their poses."
         )
     estimates, indices = [estimates[n] for n in np.flatnonzero(followed)], np.flatnonzero(followed)
-    trajectory = Trajectory(drive.stamps[followed], np.array([estimate.T_map_sensor for estimate in estimates]))
+    trajectory = Trajectory(rising_stamps(drive)[followed], np.array([estimate.T_map_sensor for estimate in estimates]))
     keyframes = settle_skew(keyframes_of(drive, trajectory))
     at, parts = np.searchsorted(indices, [k.index for k in keyframes]), [parts[k.index] for k in keyframes]
     doubts, steps = _doubts(estimates, trajectory.poses, indices), []

@@ -8,19 +8,22 @@ from bitloc.geometry.poses import transform
 from bitloc.geometry.voxels import cell_numbers
 from bitloc.jit import FEW_THREADS, thread_map
 from bitloc.mapping.keyframes import Keyframe
-from bitloc.mapping.surfaces import Fusion, lasting_surfels, with_coarse
+from bitloc.mapping.surfaces import Fusion, as_seen, ray_counts, with_coarse
 from bitloc.progress import Progress, tracked
 from bitloc.registration.bricks import brick_order
+from bitloc.registration.fitting import fit_surfels
 from bitloc.registration.rays import render
 from bitloc.registration.surface_map import Layer, SurfaceMap
 from bitloc.registration.surfels import centroids, surfels_under, traits
 
 _RAYS = 3000
 _RELIABLE_RANGE = 0.7  # of the sensor's: further off, a dark surface may give no return
+_SEEN_THROUGH = 1.5  # rays that would have ended on a surfel, were it still there
 _DEPTHS = 2  # what is gone hides what is gone behind it
-# A block of surfels is gone when the rays cast at it, and the returns that those stand for, are this many, and
-# this share of them met surfels that no real point came near.
-_LEAST_RAYS, _LEAST_RETURNS, _UNSEEN_SHARE = 2, 10, 0.7
+# Surfels that no real point came near are gone if the rays cast at them in their block, and the returns that those
+# stand for, are this many, and are this share of all that were cast at it. The wide block spans a scan's rings.
+_LEAST_RAYS, _LEAST_RETURNS = 2, 10
+_UNSEEN_SHARES = ((4.0, 0.7), (12.0, 0.5))  # for a block of so many voxels
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +51,12 @@ def revise(
         np.add.at(seen, surfels, 1.0)
         fusion.means.add(new)
     progress("Revising the map", 0, 1)
-    old_cells = old.cells()
-    new_cells, new_surfels = _new_surfels(old, old_cells, fusion, keyframes)
-    cells, surfels = np.vstack([old_cells, new_cells]), np.append(old.surfels, new_surfels)
-    order = brick_order(cells)
-    cells, surfels, seen = cells[order], surfels[order], np.append(seen, np.full(len(new_cells), np.nan))[order]
+    cells, surfels, seen = _merged(old, seen, *fusion.means.means())
+    ended, passed = ray_counts(Layer.from_cells(cells, surfels, voxel), [fusion.view(k) for k in keyframes])
+    surfels = np.where(np.isnan(seen), as_seen(surfels, ended, passed), surfels)
+    opacities = traits(surfels)[2]
+    kept = (opacities > 0) & ~((seen == 0) & (opacities * passed >= _SEEN_THROUGH))
+    cells, surfels, seen = cells[kept], surfels[kept], seen[kept]
     for depth in range(_DEPTHS):
         layer = Layer.from_cells(cells, surfels, voxel)
         kept = ~_gone(cells, surfels, seen, _expected(layer, fusion, keyframes[depth::_DEPTHS], directions))
@@ -62,22 +66,29 @@ def revise(
         int(np.isnan(seen).sum()),
     )
     progress("Revising the map", 1, 1)
-    return Revision(surfaces, added, len(old_cells) + added - len(cells))
+    return Revision(surfaces, added, len(old.surfels) + added - len(cells))
 
 
-def _new_surfels(
-    old: Layer, cells: np.ndarray, fusion: Fusion, keyframes: list[Keyframe]
-) -> tuple[np.ndarray, np.ndarray]:
-    """In the voxels that were empty. Old surfels nearby help to give them their planes."""
-    (points, weights), known = fusion.means.means(), centroids(cells, old.surfels, old.voxel)
+def _merged(old: Layer, seen: np.ndarray, points: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Cells, surfels and `seen`, with surfels for the new points, for which it is NaN. Old ones nearby help to give
+    them their planes, and keep their own voxel if they were seen."""
+    cells = old.cells()
     if not len(points):
-        return cells[:0], old.surfels[:0]
+        return cells, old.surfels, seen
+    known = centroids(cells, old.surfels, old.voxel)
     blocks = cell_numbers(np.vstack([points, known]), 4 * old.voxel)
-    nearby = blocks[len(points) :] <= blocks[: len(points)].max()
-    points, weights = np.vstack([points, known[nearby]]), np.append(weights, np.ones(nearby.sum()))
-    found, surfels, weights = lasting_surfels(points, weights, old.voxel, [fusion.view(k) for k in keyframes])
-    fresh = cell_numbers(np.vstack([cells[nearby], found]) + 0.5, 1.0)[nearby.sum() :] >= nearby.sum()
-    return found[fresh], surfels[fresh]
+    nearby = (blocks[len(points) :] <= blocks[: len(points)].max()) & (seen > 0)
+    found, fitted, _ = fit_surfels(
+        np.vstack([points, known[nearby]]), np.append(weights, np.ones(nearby.sum())), old.voxel
+    )
+    cells, surfels = (
+        np.vstack([cells[seen > 0], found, cells[seen == 0]]),
+        np.concatenate([old.surfels[seen > 0], fitted, old.surfels[seen == 0]]),
+    )
+    seen = np.concatenate([seen[seen > 0], np.full(len(found), np.nan), seen[seen == 0]])
+    first = np.flatnonzero(np.diff(np.maximum.accumulate(cell_numbers(cells + 0.5, 1.0)), prepend=-1))
+    order = first[brick_order(cells[first])]
+    return cells[order], surfels[order], seen[order]
 
 
 def _expected(layer: Layer, fusion: Fusion, keyframes: list[Keyframe], directions: np.ndarray) -> np.ndarray:
@@ -102,12 +113,11 @@ def _expected(layer: Layer, fusion: Fusion, keyframes: list[Keyframe], direction
 
 def _gone(cells: np.ndarray, surfels: np.ndarray, seen: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """`seen` counts real points, and is NaN for a new surfel. Ground is judged apart from what stood on it."""
-    block = 2 * cell_numbers(cells + 0.5, 4.0) + (traits(surfels)[0][:, 2] > 0.9)
-    old, unseen = ~np.isnan(seen), seen == 0
+    level, old, unseen = traits(surfels)[0][:, 2] > 0.9, ~np.isnan(seen), seen == 0
     returns_a_ray = seen[old].sum() / max(expected[seen > 0].sum(), 1)
-    cast, missed = (np.bincount(block, expected * part)[block] for part in (old, unseen))
-    return (
-        unseen
-        & (missed >= max(_LEAST_RAYS, _LEAST_RETURNS / max(returns_a_ray, 1e-9)))
-        & (missed >= _UNSEEN_SHARE * cast)
-    )
+    gone = unseen.copy()
+    for width, share in _UNSEEN_SHARES:
+        block = 2 * cell_numbers(cells + 0.5, width) + level
+        cast, missed = (np.bincount(block, expected * part)[block] for part in (old, unseen))
+        gone &= (missed >= max(_LEAST_RAYS, _LEAST_RETURNS / max(returns_a_ray, 1e-9))) & (missed >= share * cast)
+    return gone

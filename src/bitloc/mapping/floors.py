@@ -29,26 +29,30 @@ def find_up(layer: Layer) -> np.ndarray:
     points, (normals, flat, _) = layer.points(), traits(layer.surfels)
     chosen = thin(points, 0.5, 0.0, np.inf, 1_000_000)
     points, normals, flat = points[chosen], normals[chosen], flat[chosen]
-    best, up = -1.0, np.eye(3)[2]
-    for axis in np.eye(3)[::-1]:
+    sides, areas = [], []
+    for axis in np.eye(3):
         for width in (0.7, 0.8, 0.9, 0.95):
-            facing = (normals @ axis)[:, None] * normals * (abs(normals @ axis) > width)[:, None] * flat[:, None]
-            axis = facing.sum(axis=0) + 1e-9 * axis
+            along = normals @ axis
+            axis = (along * (abs(along) > width) * flat) @ normals + 1e-9 * axis
             axis /= np.linalg.norm(axis)
         for side in (axis, -axis):
-            score = (_floor_area(points, flat & (abs(normals @ side) > _LEVEL), side) + 1) * (4 if side[2] > 0.7 else 1)
-            best, up = max((best, up), (score, side), key=lambda scored: scored[0])
+            sides.append(side)
+            areas.append(_floor_areas(points, flat & (abs(normals @ side) > _LEVEL), side))
+    floors, furnished = (np.array(areas).T + 1) * np.where(np.array(sides)[:, 2] > 0.7, 4, 1)
+    first = int(floors.argmax()) & ~1
+    up = sides[first + int(furnished[first : first + 2].argmax())]
     return np.array([0.0, 0.0, np.sign(up[2])]) if abs(up[2]) > math.cos(math.radians(4)) else up
 
 
-def _floor_area(points: np.ndarray, level: np.ndarray, up: np.ndarray) -> int:
-    """The level points that lie lowest in a column with something standing in it."""
+def _floor_areas(points: np.ndarray, level: np.ndarray, up: np.ndarray) -> tuple[int, int]:
+    """The level points that lie lowest in their column, and those of them with something standing there too."""
     turned = points @ levelling_rotation(up).T
     column = cell_numbers(turned * (1, 1, 0), 4.0)
     low, high = np.full(column.max() + 1, np.inf), np.full(column.max() + 1, -np.inf)
     np.minimum.at(low, column, turned[:, 2])
     np.maximum.at(high, column, turned[:, 2])
-    return int((level & (turned[:, 2] < low[column] + 0.8) & ((high - low)[column] > 1.5)).sum())
+    floor = level & (turned[:, 2] < low[column] + 0.8)
+    return int(floor.sum()), int((floor & ((high - low)[column] > 1.5)).sum())
 
 
 def standing_places(layer: Layer, density: np.ndarray, spacing: float) -> Places:

@@ -13,7 +13,7 @@ from bitloc.jit import FEW_THREADS, core_count, side_by_side, thread_map
 from bitloc.mapping.calibrate import measure_fit
 from bitloc.mapping.groundwork import Groundwork
 from bitloc.mapping.journal import Journal
-from bitloc.mapping.keyframes import Keyframe, check_extent, hold_out, route_points, select_keyframes
+from bitloc.mapping.keyframes import Keyframe, check_extent, hold_out, poses_of, route_points, select_keyframes
 from bitloc.mapping.overlay import check_between_drives, check_overlay
 from bitloc.mapping.skew import settle_skew
 from bitloc.mapping.standing import find_places
@@ -39,7 +39,7 @@ def from_drives(keyframes: list[Keyframe], map_only: bool, journal: Journal, pro
     findings = survey(keyframes)
     progress("Surveying the sensor", 1, 1)
     sensor, T_map_local = findings.sensor, local_frame(keyframes, findings)
-    driven = invert(T_map_local) @ np.array([keyframe.pose for keyframe in keyframes])
+    driven = invert(T_map_local) @ poses_of(keyframes)
     route_m = route_points(driven[:, :3, 3], np.inf)[1]
 
     # Some scans stay out of a trial map and out of training, so that the site can be tried on them. A map-only site

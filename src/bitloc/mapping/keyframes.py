@@ -12,6 +12,7 @@ from bitloc.geometry.scan import Scan
 from bitloc.geometry.sweep import Sweep
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.drives import Drive
+from bitloc.io.stamps import ASSUMED_PERIOD_S
 
 _STEP_M, _STEP_DEG = 0.25, 5.0
 _LONGEST_STEP_M = 20.0  # a longer one is a gap in the drive, not part of the route
@@ -44,6 +45,10 @@ class Keyframe:
         return replace(self, velocity=np.zeros(6))
 
 
+def poses_of(keyframes: list[Keyframe]) -> np.ndarray:
+    return np.array([keyframe.pose for keyframe in keyframes])
+
+
 def select_keyframes(drive: Drive, trajectory: Trajectory) -> list[Keyframe]:
     """The scans that have a pose and differ in it from the one before."""
     stamps = drive.stamps
@@ -69,9 +74,14 @@ def select_keyframes(drive: Drive, trajectory: Trajectory) -> list[Keyframe]:
 
 def keyframes_of(drive: Drive, trajectory: Trajectory) -> list[Keyframe]:
     """The same for a trajectory that was worked out from the drive, so has the very stamps of the scans to use."""
-    poses, known = trajectory.at(drive.stamps, 0.0)
-    known &= drive.stamps > np.maximum.accumulate(np.append(-np.inf, drive.stamps[:-1]))
-    return _spread_out(drive, trajectory, drive.stamps, poses, known)
+    stamps = rising_stamps(drive)
+    return _spread_out(drive, trajectory, stamps, *trajectory.at(stamps, 0.0))
+
+
+def rising_stamps(drive: Drive) -> np.ndarray:
+    """The drive's stamps, carried on wherever its clock jumps back."""
+    steps = np.diff(drive.stamps, prepend=-np.inf)
+    return drive.stamps + np.cumsum(np.where(steps > 0, 0.0, ASSUMED_PERIOD_S - steps))
 
 
 def _spread_out(
@@ -89,7 +99,7 @@ def _spread_out(
 
 def spaced(keyframes: list[Keyframe], metres: float) -> list[Keyframe]:
     """One for each stretch of that length. A turn of 20° counts as one too."""
-    poses = np.array([keyframe.pose for keyframe in keyframes])
+    poses = poses_of(keyframes)
     distances, angles = pose_difference(poses[:-1], poses[1:])
     along = np.append(0, np.cumsum(np.maximum(distances / metres, angles / 20)))
     return [keyframes[n] for n in np.unique(np.floor(along), return_index=True)[1]]

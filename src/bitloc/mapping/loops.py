@@ -68,7 +68,7 @@ class _Search:
         self._tried: set[tuple[int, int]] = set()
 
     def candidates(self, poses: np.ndarray, closed: set[int], widely: bool) -> list[tuple[int, int]]:
-        """For each probe, the nearest earlier visit and, `widely`, the most alike of those that drift may have parted."""
+        """For each probe, the nearest earlier visit and, `widely`, the most alike that drift may have moved away."""
         probes, scale = self._probes, self._sensor.scale
         tree, pairs = KDTree(poses[probes, :3, 3] * (1, 1, 2)), []
         for n, b in enumerate(probes.tolist()):

@@ -16,7 +16,7 @@ from bitloc.errors import BitlocError, BitlocWarning
 from bitloc.geometry.poses import invert, make_pose, pose_difference
 from bitloc.geometry.trajectory import Trajectory, twists_between
 from bitloc.jit import FEW_THREADS, thread_map
-from bitloc.mapping.keyframes import Keyframe
+from bitloc.mapping.keyframes import Keyframe, poses_of
 from bitloc.registration.pair.register import register
 
 _PAIRS, _FEWEST = 24, 4
@@ -29,13 +29,13 @@ _OR_LEAVE_OUT = "Mend the poses, or leave them out to have them worked out."
 
 def check_overlay(keyframes: list[Keyframe], whose: str) -> None:
     """Of one drive. `whose` follows "The poses" in a message."""
-    poses = np.array([keyframe.pose for keyframe in keyframes])
+    poses = poses_of(keyframes)
     pairs, measured = _measure(keyframes, _neighbours(poses))
     if len(pairs) < _FEWEST:
         return
     misfits = _misfits(poses, pairs, measured)
     wrong = f"{(misfits > 1).sum()} of {len(pairs)} pairs of scans, by up to {_worst(poses, pairs, measured)}"
-    if np.mean(misfits > 1) >= _DOUBTED and (misfits > 1).sum() > 1:
+    if (misfits > 1).sum() > 1:
         stamps = keyframes[0].drive.stamps[[keyframe.index for keyframe in keyframes]]
         theories = [(_loss(_misfits(p, pairs, measured)), why) for why, p in _theories(poses, stamps, pairs, measured)]
         least = min(loss for loss, _ in theories)
@@ -45,7 +45,10 @@ def check_overlay(keyframes: list[Keyframe], whose: str) -> None:
             raise BitlocError(
                 f"The poses{whose} do not make the scans overlay: they miss in {wrong}. {cause} {_OR_LEAVE_OUT}"
             )
-        warnings.warn(f"The poses{whose} miss in {wrong}. The map will be blurred there.", BitlocWarning, stacklevel=2)
+        if np.mean(misfits > 1) >= _DOUBTED:
+            warnings.warn(
+                f"The poses{whose} miss in {wrong}. The map will be blurred there.", BitlocWarning, stacklevel=2
+            )
 
     along = np.append(0, np.cumsum(pose_difference(poses[:-1], poses[1:])[0]))
     revisits = [(a, b) for a, b in _close_pairs(poses, poses, 8) if along[b] - along[a] > _LOOP_M]
@@ -56,7 +59,7 @@ def check_overlay(keyframes: list[Keyframe], whose: str) -> None:
 
 def check_between_drives(drives: list[list[Keyframe]]) -> None:
     for (a, first), (b, second) in combinations(enumerate(drives, 1), 2):
-        close = _close_pairs(*(np.array([keyframe.pose for keyframe in part]) for part in (first, second)), 1)
+        close = _close_pairs(poses_of(first), poses_of(second), 1)
         if problem := _disagreement(first + second, [(i, j + len(first)) for i, j in close]):
             raise BitlocError(
                 f"The poses of drives {a} and {b} are not in one frame: where they meet, {problem}. "
@@ -94,7 +97,7 @@ def _disagreement(keyframes: list[Keyframe], close: list[tuple[int, int]]) -> st
     """How scans that the poses put in one place fail to show one place, or ""."""
     tried = close[:: len(close) // (_PAIRS // 2) + 1]
     pairs, measured = _measure(keyframes, tried)
-    poses = np.array([keyframe.pose for keyframe in keyframes])
+    poses = poses_of(keyframes)
     if len(pairs) >= 2 and np.mean(_misfits(poses, pairs, measured) > 1) > 0.5:
         return f"the scans are up to {_worst(poses, pairs, measured)} apart"
     comparable = [(a, b) for a, b in tried if pose_difference(poses[a], poses[b])[1] < _APART_DEG]
@@ -128,7 +131,8 @@ def _misfits(poses: np.ndarray, pairs: np.ndarray, measured: np.ndarray) -> np.n
 
 
 def _loss(misfits: np.ndarray) -> float:
-    return float(np.minimum(misfits, 2).mean())
+    """A little is put down to registration. NaN stands for a pair that the poses do not cover."""
+    return float(np.nan_to_num(misfits - 0.3, nan=0.5).clip(0, 2).mean())
 
 
 def _worst(poses: np.ndarray, pairs: np.ndarray, measured: np.ndarray) -> str:
@@ -167,8 +171,8 @@ def _theories(
         trajectory, used = Trajectory(stamps, poses), np.unique(pairs)
 
         def shifted(seconds: float) -> np.ndarray:
-            moved = poses.copy()
-            moved[used] = trajectory.at(stamps[used] + seconds, np.inf)[0]
+            moved, (found, known) = poses.copy(), trajectory.at(stamps[used] + seconds, np.inf)
+            moved[used] = np.where(known[:, None, None], found, np.nan)
             return moved
 
         seconds = min(np.arange(-250, 251) * 0.02, key=lambda s: _loss(_misfits(shifted(s), pairs, measured)))
@@ -176,14 +180,16 @@ def _theories(
 
 
 def _mounting(given: np.ndarray, measured: np.ndarray) -> np.ndarray:
-    """The X for which given·X is nearest X·measured. Its offset is left out of the first step, which finds its turn."""
-    theirs, ours = (
-        np.vstack([m[:, :3, 3], 10 * Rotation.from_matrix(m[:, :3, :3]).as_rotvec()]) for m in (given, measured)
-    )
-    left, _, right = np.linalg.svd(theirs.T @ ours)
-    turn = left * (1, 1, np.linalg.det(left @ right)) @ right
-    levers, gaps = (
-        (given[:, :3, :3] - np.eye(3)).reshape(-1, 3),
-        (measured[:, :3, 3] @ turn.T - given[:, :3, 3]).ravel(),
-    )
-    return make_pose(turn, np.linalg.solve(levers.T @ levers + 0.01 * np.eye(3), levers.T @ gaps))
+    """The X for which given·X is nearest X·measured: its turn and its offset in turn, each with the other held."""
+    spins = [10 * Rotation.from_matrix(motions[:, :3, :3]).as_rotvec() for motions in (given, measured)]
+    levers, offset = given[:, :3, :3] - np.eye(3), np.zeros(3)
+    for _ in range(5):
+        theirs, ours = (
+            np.vstack([given[:, :3, 3] + levers @ offset, spins[0]]),
+            np.vstack([measured[:, :3, 3], spins[1]]),
+        )
+        left, _, right = np.linalg.svd(theirs.T @ ours)
+        turn = left * (1, 1, np.linalg.det(left @ right)) @ right
+        rows, gaps = levers.reshape(-1, 3), (measured[:, :3, 3] @ turn.T - given[:, :3, 3]).ravel()
+        offset = np.linalg.solve(rows.T @ rows + 0.01 * np.eye(3), rows.T @ gaps)
+    return make_pose(turn, offset)

@@ -7,7 +7,7 @@ import numpy as np
 
 from bitloc.errors import BitlocError
 from bitloc.geometry.scan import Scan
-from bitloc.mapping.survey import Survey, survey_scans
+from bitloc.mapping.survey import Survey, survey_sample
 from bitloc.site.sensor import SensorProfile
 
 
@@ -49,7 +49,7 @@ def named(name: str) -> Model:
 def assumed_survey(sensor: Model | Scan | None, scale: float) -> Survey:
     """`scale` is the site's, as rendering found it. A sample may be from elsewhere, so its own is not used."""
     if isinstance(sensor, Scan):
-        found = survey_scans([sensor], np.eye(4)[None], np.eye(4)[None], None)
+        found = survey_sample(sensor)
         reach = min(max(found.sensor.max_range, 4 * scale), 10 * scale)
         profile = replace(found.sensor, scale=scale, min_range=scale / 12, max_range=reach)
         return Survey(profile, np.eye(3)[2], found.directions)
@@ -73,7 +73,8 @@ def assumed_survey(sensor: Model | Scan | None, scale: float) -> Survey:
 
 def rays(model: Model, count: int, rng: np.random.Generator) -> np.ndarray:
     """Unit directions, denser near the horizon, where those that survive a scan's thinning are."""
-    elevation = np.radians(10 * np.sinh(rng.uniform(*np.arcsinh([model.low_deg / 10, model.high_deg / 10]), count)))
+    low, high = np.arcsinh([model.low_deg / 10, model.high_deg / 10])
+    elevation = np.radians(10 * np.sinh(rng.uniform(low, high, count)))
     azimuth = np.radians(model.azimuth_deg) * rng.uniform(-0.5, 0.5, count)
     return np.column_stack(
         [np.cos(elevation) * np.cos(azimuth), np.cos(elevation) * np.sin(azimuth), np.sin(elevation)]

@@ -33,7 +33,8 @@ def settle_skew(keyframes: list[Keyframe]) -> list[Keyframe]:
     scan = max((keyframe.raw() for keyframe in keyframes[:: len(keyframes) // 5 + 1]), key=len)
     if scan.times is not None:
         groups = _groups(keyframes, range(0, len(keyframes), max(8, len(keyframes) // 11)))
-        sweep, bent = Sweep.of(scan), np.median([_blur([group]) - _blur(_still([group])) for group in groups]) < 0
+        gains = thread_map(lambda group: _blur(_still([group])) - _blur([group]), groups)
+        sweep, bent = Sweep.of(scan), np.median(list(gains)) > 0
     elif _is_all_round(scan):
         # Turns tell sweeps apart, where a straight road at one speed does not.
         turning = [
@@ -48,7 +49,7 @@ def settle_skew(keyframes: list[Keyframe]) -> list[Keyframe]:
 
 
 def _groups(keyframes: list[Keyframe], starts: Iterable[int]) -> list[Group]:
-    return [[(k, _thinned(k.raw())) for k in keyframes[start : start + 24 : 3]] for start in starts]
+    return list(thread_map(lambda n: [(k, _thinned(k.raw())) for k in keyframes[n : n + 24 : 3]], starts))
 
 
 def _still(groups: list[Group]) -> list[Group]:

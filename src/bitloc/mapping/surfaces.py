@@ -93,18 +93,15 @@ def voxel_within(points: np.ndarray, voxel: float, budget: float) -> float:
 
 
 def fit_map(points: np.ndarray, weights: np.ndarray, voxel: float, views: list[PosedView], scale: float) -> SurfaceMap:
-    return with_coarse(*lasting_surfels(points, weights, voxel, views), voxel, scale)
-
-
-def lasting_surfels(
-    points: np.ndarray, weights: np.ndarray, voxel: float, views: list[PosedView]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As `fit_surfels`, each as opaque as the views found it. What nearly every ray went through was a passer-by."""
     cells, surfels, weights = fit_surfels(points, weights, voxel)
-    ended, passed = ray_counts(Layer.from_cells(cells, surfels, voxel), views)
-    surfels = with_opacities(surfels, (ended + 1) / (ended + passed + 1))
-    lasting = traits(surfels)[2] > 0
-    return cells[lasting], surfels[lasting], weights[lasting]
+    surfels = as_seen(surfels, *ray_counts(Layer.from_cells(cells, surfels, voxel), views))
+    lasting = traits(surfels)[2] > 0  # what nearly every ray went through was a passer-by
+    return with_coarse(cells[lasting], surfels[lasting], weights[lasting], voxel, scale)
+
+
+def as_seen(surfels: np.ndarray, ended: np.ndarray, passed: np.ndarray) -> np.ndarray:
+    """Each as opaque as its `ray_counts` found it."""
+    return with_opacities(surfels, (ended + 1) / (ended + passed + 1))
 
 
 def with_coarse(cells: np.ndarray, surfels: np.ndarray, weights: np.ndarray, voxel: float, scale: float) -> SurfaceMap:

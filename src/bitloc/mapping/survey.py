@@ -8,12 +8,12 @@ import numpy as np
 
 from bitloc.errors import BitlocError
 from bitloc.geometry.planes import dominant_plane, find_up
-from bitloc.geometry.poses import levelling_rotation
+from bitloc.geometry.poses import levelling_rotation, make_pose
 from bitloc.geometry.scan import Scan
 from bitloc.geometry.sweep import Sweep
 from bitloc.geometry.voxels import thin
 from bitloc.jit import thread_map
-from bitloc.mapping.keyframes import Keyframe
+from bitloc.mapping.keyframes import Keyframe, poses_of
 from bitloc.site.sensor import SensorProfile, ground_band
 
 _SAMPLE = 48
@@ -32,12 +32,19 @@ class Survey:
 
 def survey(keyframes: list[Keyframe]) -> Survey:
     sample = keyframes[:: max(1, len(keyframes) // _SAMPLE)]
-    sampled, every = (np.array([keyframe.pose for keyframe in part]) for part in (sample, keyframes))
     sweep = next((keyframe.sweep for keyframe in keyframes if keyframe.sweep), None)
-    return survey_scans(thread_map(Keyframe.raw, sample), sampled, every, sweep)
+    return _survey_scans(thread_map(Keyframe.raw, sample), poses_of(sample), poses_of(keyframes), sweep)
 
 
-def survey_scans(scans: Iterable[Scan], poses: np.ndarray, every_pose: np.ndarray, sweep: Sweep | None) -> Survey:
+def survey_sample(scan: Scan) -> Survey:
+    """From one scan with no pose. Its ground may be up to 60° from below, or from above if there is none below."""
+    points = scan.points[thin(scan.points, 0.25, 0.3, _FARTHEST_M, 60_000)]
+    below, above = (dominant_plane(points, *z, ground_band(8.0), True) for z in ((0.5, 2.0), (-2.0, -0.5)))
+    pose = make_pose(levelling_rotation(np.array((above if above[4] > 5 * below[4] else below)[:3])), np.zeros(3))[None]
+    return _survey_scans([scan], pose, pose, None)
+
+
+def _survey_scans(scans: Iterable[Scan], poses: np.ndarray, every_pose: np.ndarray, sweep: Sweep | None) -> Survey:
     """From some scans with their poses, and all the poses of their drive."""
     clouds = [scan.points[thin(scan.points, 0.25, 0.3, _FARTHEST_M, 60_000)] for scan in scans]
     usable = [i for i, cloud in enumerate(clouds) if len(cloud) >= _MIN_POINTS]

@@ -47,10 +47,10 @@ def teach_again(
 ) -> Proposer:  # fmt: skip
     """`taught` marks the renderer's places to learn. They start with the proposer's own, and new ones follow."""
     places, count, looks = renderer.places, int(taught.sum()), _looks(renderer)
-    steps = _at_most(steps, max(200, 0.4 * count * looks))
+    steps = _at_most(steps, max(200, 0.25 * count * looks))
     # Views of other places keep the taught ones from answering for those too.
     others = np.random.default_rng(seed).permutation(np.flatnonzero(~taught))[: count // 8]
-    chosen = np.append(np.resize(np.flatnonzero(taught), int(max(1.25 * count * looks**1.3, 400))), others)
+    chosen = np.append(np.resize(np.flatnonzero(taught), int(max(count * looks**1.3, 400))), others)
     bank, chances = _bank(renderer, chosen, recorded, seed, "cpu", progress)
     sampler = Sampler(bank, proposer.grid, places.spacing / 2, renderer.survey.sensor.all_round)
     lesson = sampler, chances, places.positions, places.spacing, steps, seed, progress

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.ndimage import maximum_filter1d, median_filter
@@ -18,7 +19,7 @@ from bitloc.mapping.chain import Aids, follow
 from bitloc.mapping.changes import revise
 from bitloc.mapping.from_drives import checked_keyframes
 from bitloc.mapping.groundwork import Groundwork
-from bitloc.mapping.keyframes import MAX_EXTENT_M, Keyframe, hold_out, route_points, spaced
+from bitloc.mapping.keyframes import MAX_EXTENT_M, Keyframe, hold_out, poses_of, route_points, spaced
 from bitloc.mapping.loops import close_loops
 from bitloc.mapping.placing import place
 from bitloc.mapping.self_check import self_check
@@ -29,7 +30,7 @@ from bitloc.mapping.views import Renderer
 from bitloc.progress import Progress, silent
 from bitloc.registration.surface_map import Layer
 from bitloc.site import storage
-from bitloc.site.calibration import Calibration
+from bitloc.site.calibration import TABLES, Calibration
 from bitloc.site.finder import Finder
 from bitloc.site.places import Places
 from bitloc.site.site import Site
@@ -102,7 +103,7 @@ def _fold_in(
 ) -> Update:
     before = _for_sensor(old, findings).finder
     sensor = replace(before.sensor, max_range=min(before.sensor.max_range, findings.sensor.max_range))
-    driven = old.to_local(np.array([keyframe.pose for keyframe in keyframes]))
+    driven = old.to_local(poses_of(keyframes))
     fine, T_new_old = _with_room(before.surfaces.fine, driven[:, :3, 3], sensor.max_range)
     T_map_local, driven = old.T_map_local @ invert(T_new_old), T_new_old @ driven
     kept, held_out = hold_out(keyframes, _HELD_OUT)
@@ -208,5 +209,5 @@ def _moved(calibration: Calibration, T_new_old: np.ndarray) -> Calibration:
 
 def _overlaid(old: Calibration, fresh: Calibration, radius: float) -> Calibration:
     kept = ~_near(old.poses[:, :3, 3], fresh.poses[:, :3, 3], radius)
-    tables = ("poses", "impostors", "impostor_fits", "footprints")
-    return replace(old, **{name: np.concatenate([getattr(old, name)[kept], getattr(fresh, name)]) for name in tables})
+    tables: dict[str, Any] = {name: np.concatenate([getattr(old, name)[kept], getattr(fresh, name)]) for name in TABLES}
+    return replace(old, **tables)

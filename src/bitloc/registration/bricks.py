@@ -80,7 +80,7 @@ def brick_order(cells: np.ndarray) -> np.ndarray:
 def _order_keys(cells: np.ndarray) -> np.ndarray:
     keys = np.empty(len(cells), np.int64)
     for n in range(len(cells)):
-        i, j, k = np.int64(cells[n, 0]), np.int64(cells[n, 1]), np.int64(cells[n, 2])
+        i, j, k = cells[n, 0], cells[n, 1], cells[n, 2]  # Numba does their arithmetic in 64 bits
         page = (i >> 9) << 34 | (j >> 9) << 23 | (i >> 5 & 15) << 19 | (j >> 5 & 15) << 15 | k >> 5
         keys[n] = page << 15 | _octant(i, j, k) << 12 | _bit(i >> 2, j >> 2, k >> 2) << 6 | _bit(i, j, k)
     return keys

@@ -3,11 +3,12 @@
 import os
 import warnings
 from pathlib import Path
+from typing import Any
 
 from bitloc.errors import BitlocError, BitlocWarning
 from bitloc.io.listing import SCAN_SUFFIXES, bag_files
 from bitloc.io.maps import is_map_cloud
-from bitloc.report.findings import Inspection, command
+from bitloc.report.findings import Inspection, command, rounded
 from bitloc.report.inspect_clouds import describe_cloud
 from bitloc.report.inspect_drives import describe_bag, describe_folder
 from bitloc.report.inspect_tables import describe_run, describe_table
@@ -43,12 +44,24 @@ def _describe(path: Path, topic: str | None, deskewed: bool) -> Inspection:
 
 def _describe_site(path: Path) -> Inspection:
     from bitloc.site.site import Site
+    from bitloc.site.storage import WORK
 
     site = Site.load(path)
-    found = Inspection("site", str(path), {"sensor": str(site.sensor), "check": str(site.check)})
-    found.facts["grade"] = site.check.grade
+    fine, low_high = site.finder.surfaces.fine, site.bounds()
+    facts: dict[str, Any] = {
+        "network": site.finder.proposer is not None,
+        "surfels": len(fine.surfels),
+        "voxel_m": fine.voxel,
+    }
+    facts |= {"places": len(site.finder.places.positions), "min_m": rounded(low_high[0]), "max_m": rounded(low_high[1])}
+    found = Inspection(
+        "site", str(path), facts | {"sensor": str(site.sensor), "check": str(site.check), "grade": site.check.grade}
+    )
     if site.check.grade in ("poor", "unsafe"):
         found.problems.append(f"Its self-check graded it {site.check.grade}. Map the weak spots with another drive.")
-    found.next.append(command("localize", path, "DRIVE", "-o", "run"))
+    if (path / WORK).exists():
+        found.problems.append("A build that was to replace it is running, or was cut short. Run it again to finish it.")
+    start = () if site.finder.proposer else ("--initial-pose", "X", "Y", "Z", "YAW_DEG")
+    found.next.append(command("localize", path, "DRIVE", "-o", "run", *start))
     found.next.extend([command("update", path, "DRIVE"), command("export", path, "-o", "map.pcd")])
     return found

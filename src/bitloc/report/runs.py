@@ -52,6 +52,10 @@ def localize(
     from bitloc.tracking.localizer import Localizer
 
     drive = as_drive(drive)
+    if site.finder.proposer is None and initial_pose is None and gnss is None:
+        raise BitlocError(
+            "This is a map-only site. Give --initial-pose or --gnss and track, or build it with another preset."
+        )
     if not independent:
         feed = Feed(Localizer(site, initial_pose, settings), drive, odometry, imu, gnss)
         return _write_run(drive, Path(output), feed, "Tracking", progress)

@@ -8,6 +8,9 @@ import numpy as np
 from bitloc.geometry.poses import invert
 from bitloc.jit import kernel
 
+TABLES = {"poses": (4, 4), "impostors": (4, 4), "impostor_fits": (), "footprints": ()}
+"""The fields with a row for each mapping scan, and the shape of a row."""
+
 
 @dataclass(frozen=True, eq=False)
 class Calibration:

@@ -12,7 +12,7 @@ from bitloc.geometry.poses import make_pose
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.registration.bricks import Tiles
 from bitloc.registration.surface_map import Layer, SurfaceMap
-from bitloc.site.calibration import Calibration
+from bitloc.site.calibration import TABLES, Calibration
 from bitloc.site.finder import Finder
 from bitloc.site.places import Places
 from bitloc.site.proposer import Proposer
@@ -20,7 +20,6 @@ from bitloc.site.sensor import SensorProfile
 from bitloc.site.storage import Arrays
 
 _CALIBRATION_NUMBERS = ("tolerance", "usual_fit", "usual_conflict")
-_CALIBRATION_SHAPES = {"poses": (4, 4), "impostors": (4, 4), "impostor_fits": (), "footprints": ()}
 
 
 def take_apart(finder: Finder) -> tuple[dict[str, Any], dict[str, Arrays]]:
@@ -70,11 +69,11 @@ def places_of(arrays: Arrays) -> Places:
 
 def calibration_arrays(calibration: Calibration) -> Arrays:
     numbers = np.array([getattr(calibration, name) for name in _CALIBRATION_NUMBERS])
-    return {"numbers": numbers} | {name: getattr(calibration, name) for name in _CALIBRATION_SHAPES}
+    return {"numbers": numbers} | {name: getattr(calibration, name) for name in TABLES}
 
 
 def calibration_of(arrays: Arrays) -> Calibration:
-    fields: dict[str, Any] = {name: _floats(arrays[name], *shape) for name, shape in _CALIBRATION_SHAPES.items()}
+    fields: dict[str, Any] = {name: _floats(arrays[name], *shape) for name, shape in TABLES.items()}
     if {len(table) for table in fields.values()} != {max(1, len(fields["poses"]))}:
         raise ValueError("its look-alike tables differ in size")
     return Calibration(**dict(zip(_CALIBRATION_NUMBERS, arrays["numbers"].tolist(), strict=True)), **fields)

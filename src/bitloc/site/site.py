@@ -97,13 +97,16 @@ class Site:
         else:
             write_trajectory(path, self.trajectory)
 
+    def bounds(self) -> np.ndarray:
+        """(2, 3) the lowest and highest coordinates at which the site expects a sensor."""
+        return np.percentile(transform(self.T_map_local, self.finder.places.positions), (0, 100), axis=0)
+
     def __str__(self) -> str:
         fine, places = self.finder.surfaces.fine, self.finder.places
         kind = "Site" if self.finder.proposer else "Map-only site, which needs an initial pose or a GNSS hint"
-        corners = transform(self.T_map_local, places.positions)
-        bounds = " to ".join(f"({x:.0f}, {y:.0f}, {z:.0f})" for x, y, z in (corners.min(axis=0), corners.max(axis=0)))
+        bounds = " to ".join(f"({x:.0f}, {y:.0f}, {z:.0f})" for x, y, z in self.bounds())
         return (
-            f"{kind}: {len(fine.surfels):,} surfels of {100 * fine.voxel:.0f} cm, and {len(corners):,} places "
+            f"{kind}: {len(fine.surfels):,} surfels of {100 * fine.voxel:.0f} cm, and {len(places.positions):,} places "
             f"from {bounds}.\n{self.sensor}\n{self.check}"
         )
 

@@ -34,7 +34,7 @@ class Reckoner:
         self.track, self._usual = track, usual_agreement
         self._built_from: Keyframe | None = None
         self._last: np.ndarray | None = None
-        self._usual_overlap = 0.0
+        self._believed_quality = self._believed_overlap = 0.0
 
     def follow(self, frame: Frame) -> Alignment | None:
         """Register a frame, and correct the track by it. None if it does not lie on the keyframes."""
@@ -96,18 +96,20 @@ class Reckoner:
         self.track.keyframes.clear()
         self._move_to_drift(np.eye(6))
         self.track.motion.covariance[TWIST, TWIST] += np.outer(self.track.motion.twist, self.track.motion.twist)
-        self._usual = self._usual_overlap = 0.0
+        self._usual = self._believed_quality = self._believed_overlap = 0.0
 
     def _believes(self, alignment: Alignment, quality: float) -> bool:
         """Another place's ground agrees with this one's, and can be all that a weak pose rests on. So a scan that
         suddenly overlaps far less must fix every direction, and agree about as well as usual."""
         overlap = self._overlap(alignment)
-        convincing = quality >= 0.8 * self._usual and not len(alignment.diagnosis.weak_twists)
+        convincing = quality >= 0.8 * self._believed_quality and not len(alignment.diagnosis.weak_twists)
         believed = quality >= max(_LEAST, 0.55 * self._usual) and (
-            convincing or overlap >= _SUDDEN_FALL * self._usual_overlap
+            convincing or overlap >= _SUDDEN_FALL * self._believed_overlap
         )
         self._usual = 0.7 * (self._usual or quality) + 0.3 * quality
-        self._usual_overlap = 0.7 * (self._usual_overlap or overlap) + 0.3 * overlap
+        if believed:
+            self._believed_quality = self._usual
+            self._believed_overlap = 0.7 * (self._believed_overlap or overlap) + 0.3 * overlap
         return believed
 
     @property
