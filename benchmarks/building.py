@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -205,10 +206,14 @@ def main():
     parser.add_argument(
         "--data", type=Path, default=os.environ.get("BITLOC_DATA"), required="BITLOC_DATA" not in os.environ
     )
-    parser.add_argument("--cache", type=Path, required=True, help="a folder for drives and sites; about 15 GB")
+    parser.add_argument("--cache", type=Path, help="keep drives and sites here, and reuse them; about 12 GB")
     args = parser.parse_args()
-    for name in args.parts:
-        parts[name](args)
+    with tempfile.TemporaryDirectory() as scratch:
+        args.cache = args.cache or Path(scratch)
+        bitloc.run_demo(Path(scratch) / "warm-up", length=60, steps=1)  # so that no timing includes compiling
+        bitloc.update(Path(scratch) / "warm-up/site", Path(scratch) / "warm-up/map")
+        for name in args.parts:
+            parts[name](args)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@ import sys
 
 import numpy as np
 import pytest
-from test_build import remounted, turned
 
 import bitloc
 from bitloc import BitlocError, Localizer, Scan, Settings, Site
@@ -12,6 +11,7 @@ from bitloc.io.clouds import write_cloud
 from bitloc.mapping import from_cloud
 from bitloc.mapping.keyframes import select_keyframes
 from bitloc.simulation import NarrowSensor, simulate
+from tests.test_build import remounted, turned
 
 UTM = turned((0, 0, 0), (500_000, 4_000_000, 0))
 
@@ -173,3 +173,17 @@ def test_the_merged_cloud_of_a_real_drive_serves_its_queries(data):
     )
     truths = bitloc.read_trajectory(data / "nclt/query/poses.tum").poses
     assert np.mean(tracked(site, bitloc.open_drive(data / "nclt/query"), truths) < 0.5) > 0.98
+
+
+def test_a_lost_localizer_does_not_take_its_last_whereabouts_for_a_hint():
+    mapping, drive = (simulate("corridor", 42, day=day, length=45, spacing=0.5) for day in (0, 1))
+    localizer = Localizer(bitloc.build(mapping, mapping.trajectory, preset="none"), drive.trajectory.poses[0])
+    order = [0, 1, 2, *range(62, 80)]
+    estimates = [localizer.update(Scan(drive[n].points, times=drive[n].times)) for n in order]
+    found = errors(estimates, drive.trajectory.poses[order])
+    assert found[-1] < 0.2 and not ((found > 2) & [estimate.state == "tracking" for estimate in estimates]).any()
+
+
+def test_thinly_mapped_open_country_is_not_expected_to_fit_like_a_street():
+    mapping, drive = (simulate("terrain", 41, day=day, length=80, spacing=1.5 + 2 * day) for day in (0, 1))
+    assert np.mean(tracked(bitloc.build(merged(mapping), preset="none"), drive, drive.trajectory.poses) < 0.5) > 0.9

@@ -3,14 +3,14 @@ import warnings
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
-from test_build import turned
-from test_without_poses import Listed
 
 import bitloc
 from bitloc import BitlocError, BitlocWarning, Trajectory
 from bitloc.geometry.poses import invert, make_pose
 from bitloc.mapping.from_drives import checked_keyframes
 from bitloc.simulation import SpinningSensor, simulate
+from tests.test_build import turned
+from tests.test_without_poses import Listed
 
 SENSOR = SpinningSensor(32, 600)
 

@@ -4,12 +4,12 @@ import subprocess
 import sys
 
 import pytest
-from test_storage import contents
 
 import bitloc
 from bitloc import BitlocError
 from bitloc.mapping import journal
 from bitloc.simulation import SpinningSensor, simulate
+from tests.test_storage import contents
 
 STEPS = 12
 

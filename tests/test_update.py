@@ -4,14 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from scipy.spatial import KDTree
-from test_bare_maps import errors
-from test_build import turned
-from test_storage import contents
-from test_without_poses import Listed
 
 import bitloc
 from bitloc import BitlocError, Localizer, Site, Trajectory
-from bitloc.simulation import simulate
+from bitloc.cli.main import main
+from bitloc.simulation import SpinningSensor, simulate
+from tests.recordings import EPOCH, cloud, write_bag
+from tests.test_bare_maps import errors
+from tests.test_build import turned
+from tests.test_storage import contents
+from tests.test_without_poses import Listed
 
 
 @pytest.fixture
@@ -95,3 +97,29 @@ def test_an_update_that_is_cut_short_leaves_the_site_and_keeps_others_off_meanwh
     with pytest.raises(KeyboardInterrupt):
         bitloc.update(folder, town / "query", town / "query/poses.tum", steps=1, progress=interrupt)
     assert contents(folder) == before
+
+
+def test_a_bag_becomes_a_site_that_is_updated_inspected_and_exported_from_the_command_line(tmp_path, capsys):
+    def run(*words):
+        status, said = main([str(word) for word in words]), capsys.readouterr()
+        return status, said.out + said.err
+
+    site, bags = tmp_path / "site", []
+    for day in (0, 1):
+        scans = simulate("town", 36, day=day, length=30, sensor=SpinningSensor(32, 500))
+        records = [("/points", cloud(s.points, EPOCH + s.stamp, "ouster", s.times, s.intensity)) for s in scans]
+        bags.append(write_bag(tmp_path / f"{day}.mcap", records))
+    assert run("build", bags[0], "-o", site, "--preset", "none")[0] == 0
+    assert "--initial-pose X Y Z" in run("inspect", site)[1]
+    status, said = run("localize", site, bags[1], "-o", tmp_path / "run")
+    assert status == 1 and "map-only" in said
+    assert "Updated the site" in run("update", site, bags[1], "--initial-pose", 0, 0, 0, 0)[1]
+    assert run("export", site, "-o", tmp_path / "map.laz")[0] == 0
+    assert run("build", tmp_path / "map.laz", "-o", tmp_path / "again", "--preset", "none", "--sensor", "os1")[0] == 0
+    said = run("localize", tmp_path / "again", bags[1], "-o", tmp_path / "run", "--initial-pose", 0.5, 0, 0, 5)[1]
+    assert f"Found {len(scans)} of {len(scans)}" in said
+    assert (
+        run("export", tmp_path / "again", "-o", tmp_path / "poses.tum")[0]
+        == run("export", site, "-o", "map.xyz")[0]
+        == 1
+    )

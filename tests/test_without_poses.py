@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
-from test_build import Altered, turned
 
 import bitloc
 from bitloc import BitlocError, BitlocWarning, Scan
@@ -16,6 +15,7 @@ from bitloc.mapping.pose_graph import Edge, linearize, optimize
 from bitloc.mapping.survey import survey
 from bitloc.progress import silent
 from bitloc.simulation import SpinningSensor, simulate
+from tests.test_build import Altered, turned
 
 seeds = st.integers(0, 2**32 - 1)
 NOISE = np.diag(np.square([0.02] * 3 + [0.005] * 3))

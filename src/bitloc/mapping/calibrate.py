@@ -41,15 +41,15 @@ def measure_fit(surfaces: SurfaceMap, sensor: SensorProfile, held_out: list[Pose
 
 def hinted(finder: Finder, position: np.ndarray) -> Region:
     """Where a build searches for a view: everywhere or, with no network, as far as a GNSS fix might leave open."""
-    return EVERYWHERE if finder.proposer else Region(position, np.eye(3)[:2], _HINT_M)
+    return EVERYWHERE if finder.proposer else Region(position, np.eye(3)[:2], _HINT_M, trusted=False)
 
 
 def spread_out(views: list[PosedView], finder: Finder) -> list[PosedView]:
     """Enough of a drive's views to stand for all of it. A map-only site is searched near a hint, so needs fewer."""
-    chosen, step = views[:1], finder.places.spacing * (0.45 if finder.proposer else 3.0)
+    chosen, step = views[:1], finder.places.spacing * (0.45 if finder.proposer else 2.0)
     for posed in views[1:]:
         distance, angle = pose_difference(chosen[-1].T_local_level, posed.T_local_level)
-        if distance > step or (angle > (10 if finder.proposer else 40) and not finder.sensor.all_round):
+        if distance > step or (angle > (10 if finder.proposer else 25) and not finder.sensor.all_round):
             chosen.append(posed)
     return chosen
 
@@ -57,7 +57,7 @@ def spread_out(views: list[PosedView], finder: Finder) -> list[PosedView]:
 def spread_over(renderer: Renderer, finder: Finder) -> list[PosedView]:
     """Rendered views to stand for a bare map."""
     places, looks = finder.places, 1 if finder.sensor.all_round else 3
-    pitch = places.spacing * (2 if finder.proposer else 8)
+    pitch = places.spacing * (2 if finder.proposer else 6)
     chosen = np.unique(cell_numbers(places.positions * (1, 1, pitch / 2), pitch), return_index=True)[1].repeat(looks)
     return list(thread_map(lambda n: renderer.view(chosen[n], np.random.default_rng([3, n])), range(len(chosen))))
 

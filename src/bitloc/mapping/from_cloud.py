@@ -10,7 +10,7 @@ import numpy as np
 from bitloc.errors import BitlocError
 from bitloc.geometry.poses import invert, levelling_rotation, make_pose
 from bitloc.geometry.scan import Scan
-from bitloc.geometry.voxels import cell_numbers
+from bitloc.geometry.voxels import cell_numbers, thin
 from bitloc.jit import thread_map
 from bitloc.mapping.calibrate import measure_fit
 from bitloc.mapping.floors import find_up, standing_places, typical_range
@@ -19,7 +19,7 @@ from bitloc.mapping.journal import Journal, Record
 from bitloc.mapping.keyframes import MAX_EXTENT_M
 from bitloc.mapping.sensors import HEIGHT_M, Model, assumed_survey
 from bitloc.mapping.standing import place_spacing
-from bitloc.mapping.surfaces import MARGIN_M, surfel_budget, voxel_within, with_coarse
+from bitloc.mapping.surfaces import MARGIN_M, surfel_budget, voxel_within, with_coarse, without_holes
 from bitloc.mapping.views import Renderer
 from bitloc.progress import Progress
 from bitloc.registration.equations import RESIDUAL, TILT
@@ -45,6 +45,8 @@ class _Shaped(NamedTuple):
     scale: float
     blur: float
     """The median distance of the cloud's points from its flat surfels."""
+    holes: float
+    """The share of its surfaces that are mapped so thinly that another point there would meet no surfel."""
 
 
 def from_cloud(
@@ -59,7 +61,7 @@ def from_cloud(
     calibration = replace(
         ideal,
         tolerance=float(np.clip(3.5 * np.hypot(shaped.blur, 0.013), ideal.tolerance, 0.2)),
-        usual_fit=min(ideal.usual_fit, _BEST_REAL_FIT),
+        usual_fit=min(ideal.usual_fit, _BEST_REAL_FIT, 1 - shaped.holes),
         usual_conflict=ideal.usual_conflict + _REAL_CONFLICT,
     )
     return Groundwork(shaped.T_map_local, surfaces, surfaces, renderer, calibration, [], [], 0.0)
@@ -86,13 +88,15 @@ def _shape(chunks: Iterator[np.ndarray], count: int, progress: Progress) -> _Sha
     places = standing_places(rough, density, place_spacing(scale))
 
     route_m = len(places.positions) * places.spacing**2 / _STREET_WIDTH_M
-    voxel = round(voxel_within(points, max(least, scale / 63), surfel_budget(route_m)), 3)
+    voxel, apart = voxel_within(points, max(least, scale / 63), surfel_budget(route_m)), np.zeros(len(points), bool)
+    apart[thin(points, scale / 8, 0.0, np.inf, len(points))[::4]] = True
+    voxel, holes = without_holes(points[~apart], points[apart], voxel, scale / 28)
     cells, surfels, weights = fit_surfels(points, weights, voxel)
     surfaces = with_coarse(cells, _with_likely_opacities(cells, surfels, weights, voxel), weights, voxel, scale)
     matches = match(surfaces.fine.grid, sample, np.zeros(len(sample)), T_local_origin, np.zeros(0))
     blur = float(np.median(np.append(abs(matches[RESIDUAL, matches[TILT] < FLAT_TILT]), 0.0)))
     progress("Fitting surfaces", 1, 1)
-    return _Shaped(make_pose(np.eye(3), origin) @ invert(T_local_origin), surfaces, places, scale, blur)
+    return _Shaped(make_pose(np.eye(3), origin) @ invert(T_local_origin), surfaces, places, scale, blur, holes)
 
 
 def _gather(chunks: Iterator[np.ndarray], count: int, progress: Progress) -> tuple[np.ndarray, VoxelMeans, np.ndarray]:
@@ -141,7 +145,9 @@ def _with_likely_opacities(cells: np.ndarray, surfels: np.ndarray, weights: np.n
 
 def _store(shaped: _Shaped) -> Record:
     arrays = layout.surface_arrays(shaped.surfaces) | layout.place_arrays(shaped.places)
-    return {"scale": shaped.scale, "blur": shaped.blur}, arrays | {"T_map_local": shaped.T_map_local}
+    return {"scale": shaped.scale, "blur": shaped.blur, "holes": shaped.holes}, arrays | {
+        "T_map_local": shaped.T_map_local
+    }
 
 
 def _restore(facts: dict, arrays: dict[str, np.ndarray]) -> _Shaped:

@@ -68,17 +68,19 @@ class Fusion:
     def finest_voxel(self, unseen: list[PosedView]) -> float:
         """The smallest voxel that keeps the map within its size, and leaves few holes for unseen views to fall in."""
         points, fresh = self.means.means()[0], [posed.local_points() for posed in unseen]
-        voxel, both = (
-            voxel_within(points, 1.75 * self.means.voxel, surfel_budget(self._route_m)),
-            np.vstack([points, *fresh]),
-        )
-        while voxel < self.sensor.scale / 38:
-            # Thinning keeps the first point of each voxel, so a fresh point survives only where the map has none.
-            kept = thin(both, voxel, 0.0, np.inf, len(both))
-            if (kept >= len(points)).sum() <= _HOLES * sum(map(len, fresh)):
-                break
-            voxel *= 1.12
-        return round(voxel, 3)
+        voxel = voxel_within(points, 1.75 * self.means.voxel, surfel_budget(self._route_m))
+        return without_holes(points, np.vstack([points[:0], *fresh]), voxel, self.sensor.scale / 38)[0]
+
+
+def without_holes(points: np.ndarray, fresh: np.ndarray, voxel: float, coarsest: float) -> tuple[float, float]:
+    """The voxel, grown until few `fresh` points fall where the others leave one empty, and the share that still do."""
+    both = np.vstack([points, fresh])
+    while True:
+        # Thinning keeps the first point of each voxel, so a fresh point survives only where the map has none.
+        holes = (thin(both, voxel, 0.0, np.inf, len(both)) >= len(points)).sum() / max(len(fresh), 1)
+        if holes <= _HOLES or voxel >= coarsest:
+            return round(voxel, 3), float(holes)
+        voxel *= 1.12
 
 
 def surfel_budget(route_m: float) -> float:

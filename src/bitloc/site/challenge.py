@@ -37,7 +37,7 @@ def challenge(
         found += slid
         neighbours = calibration.nearest(best.pose, sensor.all_round)
         twins = calibration.twins(neighbours, best.pose)
-        twin_fits = calibration.impostor_fits[neighbours] * region.holds(twins[:, :3, 3])
+        twin_fits = calibration.impostor_fits[neighbours] * region.allows(twins[:, :3, 3])
         if len(twins := twins[twin_fits > 0.6 * best.fit]):
             found += region.keep(matcher.register(np.vstack([twins, matcher.approach(twins, 2)]), 3, None, best.fit))
         rivals = [candidate for candidate in by_fit(found) if candidate.differs_from(best.pose)]

@@ -78,7 +78,7 @@ class Localizer(Tracker):
         """With no network, searches keep to where the sensor was last, more loosely the longer ago that was."""
         if self._finder.proposer or self._last_known is None:
             return EVERYWHERE
-        return Region(self._last_known, np.eye(3)[:2], min(_VICINITY_M + self._unseen, 4 * _VICINITY_M))
+        return Region(self._last_known, np.eye(3)[:2], min(_VICINITY_M + self._unseen, 4 * _VICINITY_M), False)
 
     def _follow(self, track: Track, query: Query, frame: Frame) -> Estimate | None:
         """None if the track is lost."""

@@ -28,6 +28,9 @@ _LEAFY, _LEAF_TILT = 0.15, 0.003  # the share of rough matches, and the most noi
 _CAPTURE_M = 1.0
 _BY_LANDMARKS = np.diag([0.3**2] * 3 + [0.02**2] * 3)
 
+Attempt = tuple[Alignment, float]
+"""With its quality."""
+
 
 class Reckoner:
     def __init__(self, track: Track, usual_agreement: float = 0.0):
@@ -41,41 +44,20 @@ class Reckoner:
         track = self.track
         if len(frame.points) < MIN_POINTS or not track.keyframes:
             return None
-        if self._built_from is not track.keyframes[-1]:
-            self._built_from = track.keyframes[-1]
-            self._T_world_map = make_pose(np.eye(3), self._built_from.pose[:3, 3])
-            self._map = Cloud.thinned(np.vstack([k.points for k in track.keyframes]) - self._T_world_map[:3, 3])
+        self._gather_keyframes()
         expected, motion = track.expected(frame)
-        prior, problem = (
-            invert(self._T_world_map) @ expected,
-            PlaneProblem(frame.points[:_POINTS], self._map, frame.phases.values),
-        )
-        alignment, quality = attempt = self._refined(problem, prior, prior, motion)
-        if len(alignment.diagnosis.weak_twists) and _is_leafy(alignment):
-            chosen = mostly_standing(frame.points, alignment, _POINTS)
-            problem = PlaneProblem(frame.points[chosen], self._map, frame.phases.values[chosen])
-            problem.noisiest_tilt = _LEAF_TILT
-            alignment, quality = attempt = self._refined(problem, prior, prior, motion)
-        in_the_open = len(alignment.diagnosis.weak_twists) > 1 and not track.motion.sensed
-        least_ratio = FIRM if self._is_loose() else SEEN
-        newly_doubtful = alignment.diagnosis.ratios.min() < least_ratio and not track.held.any()
+        prior = invert(self._T_world_map) @ expected
+        problem, attempt = self._first_attempt(frame, prior, motion)
+        ratios = attempt[0].diagnosis.ratios
+        in_the_open = (ratios < SEEN).sum() > 1 and not track.motion.sensed
+        newly_doubtful = ratios.min() < (FIRM if self._is_loose() else SEEN) and not track.held.any()
         rough = None
-        if quality < max(_GOOD, 0.8 * self._usual) or in_the_open or newly_doubtful:
-            rough = by_landmarks(problem, alignment, prior)
+        if attempt[1] < max(_GOOD, 0.8 * self._usual) or in_the_open or newly_doubtful:
+            rough = by_landmarks(problem, attempt[0], prior)
         if rough is not None:
             other = self._refined(problem, rough, rough if in_the_open else prior, motion)
             attempt = other if in_the_open else max(attempt, other, key=_merit)
-        if attempt[1] < max(_LEAST, 0.65 * self._usual) and self._last is not None:
-            stopped = invert(self._T_world_map) @ self._last
-            attempt = max(attempt, self._refined(problem, stopped, prior, motion), key=_merit)
-        if attempt[1] < max(_LEAST, 0.65 * self._usual):
-            spread = np.diag(np.diag(track.motion.covariance)[POSE].clip(*_SEARCHED))
-            if (found := register(frame.points, self._map.raw, prior, guess_covariance=spread)).converged:
-                attempt = max(attempt, self._refined(problem, found.T_target_source, prior, motion), key=_merit)
-        # With no speed known yet, the rings on the ground make standing still fit passably whatever the truth.
-        if not self._usual and attempt[1] < _GOOD and (found := register(frame.points, self._map.raw)).converged:
-            attempt = max(attempt, self._refined(problem, found.T_target_source, prior, motion), key=_merit)
-        alignment, quality = attempt
+        alignment, quality = self._searched(frame, problem, attempt, prior, motion)
         if not self._believes(alignment, quality):
             return None
         alignment = replace(alignment, pose=self._T_world_map @ alignment.pose)
@@ -97,6 +79,43 @@ class Reckoner:
         self._move_to_drift(np.eye(6))
         self.track.motion.covariance[TWIST, TWIST] += np.outer(self.track.motion.twist, self.track.motion.twist)
         self._usual = self._believed_quality = self._believed_overlap = 0.0
+
+    def _gather_keyframes(self) -> None:
+        keyframes = self.track.keyframes
+        if self._built_from is not keyframes[-1]:
+            self._built_from = keyframes[-1]
+            self._T_world_map = make_pose(np.eye(3), keyframes[-1].pose[:3, 3])
+            self._map = Cloud.thinned(np.vstack([k.points for k in keyframes]) - self._T_world_map[:3, 3])
+
+    def _first_attempt(self, frame: Frame, prior: np.ndarray, motion: np.ndarray) -> tuple[PlaneProblem, Attempt]:
+        problem = PlaneProblem(frame.points[:_POINTS], self._map, frame.phases.values)
+        attempt = self._refined(problem, prior, prior, motion)
+        if len(attempt[0].diagnosis.weak_twists) and _is_leafy(attempt[0]):
+            chosen = mostly_standing(frame.points, attempt[0], _POINTS)
+            problem = PlaneProblem(frame.points[chosen], self._map, frame.phases.values[chosen])
+            problem.noisiest_tilt = _LEAF_TILT
+            attempt = self._refined(problem, prior, prior, motion)
+        return problem, attempt
+
+    def _searched(
+        self, frame: Frame, problem: PlaneProblem, best: Attempt, prior: np.ndarray, motion: np.ndarray
+    ) -> Attempt:
+        """Ever wider starts, for as long as the best attempt is poor."""
+
+        def or_from(start: np.ndarray) -> Attempt:
+            return max(best, self._refined(problem, start, prior, motion), key=_merit)
+
+        poor = max(_LEAST, 0.65 * self._usual)
+        if best[1] < poor and self._last is not None:
+            best = or_from(invert(self._T_world_map) @ self._last)
+        if best[1] < poor:
+            spread = np.diag(np.diag(self.track.motion.covariance)[POSE].clip(*_SEARCHED))
+            if (found := register(frame.points, self._map.raw, prior, guess_covariance=spread)).converged:
+                best = or_from(found.T_target_source)
+        # With no speed known yet, the rings on the ground make standing still fit passably whatever the truth.
+        if not self._usual and best[1] < _GOOD and (found := register(frame.points, self._map.raw)).converged:
+            best = or_from(found.T_target_source)
+        return best
 
     def _believes(self, alignment: Alignment, quality: float) -> bool:
         """Another place's ground agrees with this one's, and can be all that a weak pose rests on. So a scan that
@@ -122,9 +141,7 @@ class Reckoner:
     def _is_loose(self) -> bool:
         return 4 * np.trace(self.track.motion.covariance[:3, :3]) > _CAPTURE_M**2
 
-    def _refined(
-        self, problem: PlaneProblem, start: np.ndarray, prior: np.ndarray, motion: np.ndarray
-    ) -> tuple[Alignment, float]:
+    def _refined(self, problem: PlaneProblem, start: np.ndarray, prior: np.ndarray, motion: np.ndarray) -> Attempt:
         """With its agreement, which counts only if enough of the scan overlaps."""
         widths = [max(width, self._tolerance) for width in (1.0, 0.4, 0.1)]
         alignment = refine(problem, start, prior, widths, [_ROUGH_POINTS, _ROUGH_POINTS, _POINTS], motion)
@@ -167,7 +184,7 @@ def _is_leafy(alignment: Alignment) -> bool:
     return bool((tilts > LEAST_ROUGH_TILT).sum() > _LEAFY * len(tilts))
 
 
-def _merit(attempt: tuple[Alignment, float]) -> float:
+def _merit(attempt: Attempt) -> float:
     """How near its points lie to surfaces. A pose that slid off what would fix it agrees easily in what is left."""
     closeness = np.mean(
         1 / (1 + np.square(attempt[0].matches[DISTANCE] / 0.2) + np.square(attempt[0].matches[RESIDUAL] / 0.1))
