@@ -62,9 +62,11 @@ def test_the_survey_sees_that_a_sensor_is_narrow():
     assert survey(select_keyframes(drive, drive.trajectory)).sensor.azimuth_deg == pytest.approx(70, abs=5)
 
 
-@pytest.mark.parametrize(("kind", "length"), [("town", 60), ("town", 400), ("corridor", 20)])
+@pytest.mark.parametrize(
+    ("kind", "length"), [("town", 60), ("town", 400), ("corridor", 20), ("corridor", 25), ("tunnel", 30)]
+)
 def test_scans_are_deskewed_once_and_never_twice(kind, length):
-    bent, straight = simulate(kind, length=length), simulate(kind, length=length, skew=False)
+    bent, straight = (simulate(kind, length, length=length, skew=skew) for skew in (True, False))
     timed = Altered(straight, lambda s: Scan(s.points, times=Sweep(np.pi, -1, 0, 0.1).times(s.points)))
     assert settle_skew(select_keyframes(bent, bent.trajectory))[5].velocity.any()
     for drive in (timed, straight):

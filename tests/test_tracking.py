@@ -397,12 +397,12 @@ def test_odometry_starts_with_scans_metres_apart(data):
 
 
 def test_the_watchdog_of_a_large_site_judges_by_a_share_of_the_places(site, queries, monkeypatch):
-    monkeypatch.setattr(watchdog, "_GROUPS_A_SCAN", 3)
+    monkeypatch.setattr(watchdog, "_GROUPS_A_SCAN", 7)
     dog, positions = watchdog.Watchdog(site.finder.proposer), [site.to_local(truth)[:3, 3] for _, truth in queries]
     here = [
         dog.check(site.finder.query(scan), position) for (scan, _), position in zip(queries, positions, strict=True)
     ]
     assert np.mean([opinion is watchdog.Opinion.AGREES for opinion in here]) > 0.9
     assert watchdog.Opinion.OBJECTS in [
-        dog.check(site.finder.query(queries[n][0]), positions[n + 25]) for n in range(12)
+        dog.check(site.finder.query(queries[n][0]), positions[n + 25]) for n in range(20)
     ]

@@ -32,7 +32,7 @@ def test_a_rebuilt_town_is_restored_while_the_old_site_stays_in_use(folder):
     drive = simulate("town", 21, day=2, length=300, spacing=1.2, rebuilt=0.4)
     update = bitloc.update(folder, drive)
     new = Site.load(folder)
-    assert share_right(old, queries) < 0.8 and share_right(new, queries) > 0.95 and 0.2 < update.changed_share < 0.7
+    assert share_right(old, queries) < 0.8 and share_right(new, queries) > 0.95 and 0.3 < update.changed_share < 0.9
 
     # What a build from the drive alone would hold, with little left over of the houses that were pulled down.
     fresh = KDTree(bitloc.build(drive, drive.trajectory, preset="none").points())

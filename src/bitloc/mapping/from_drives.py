@@ -18,7 +18,7 @@ from bitloc.mapping.overlay import check_between_drives, check_overlay
 from bitloc.mapping.skew import settle_skew
 from bitloc.mapping.standing import find_places
 from bitloc.mapping.surfaces import Fusion, PosedView, fit_map, local_frame
-from bitloc.mapping.survey import survey
+from bitloc.mapping.survey import check_scans, survey
 from bitloc.mapping.views import Renderer
 from bitloc.progress import Progress, tracked
 from bitloc.registration.surface_map import SurfaceMap
@@ -64,6 +64,7 @@ def checked_keyframes(drives: Sequence[Drive], trajectories: Sequence[Trajectory
     for drive, trajectory in zip(drives, trajectories, strict=True):
         chosen = select_keyframes(drive, trajectory)
         check_extent(chosen)
+        check_scans(chosen)
         by_drive.append(settle_skew(chosen))
     keyframes = [keyframe for part in by_drive for keyframe in part]
     check_extent(keyframes)

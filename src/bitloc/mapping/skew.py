@@ -14,10 +14,11 @@ from bitloc.geometry.sweep import Sweep
 from bitloc.geometry.voxels import thin
 from bitloc.jit import thread_map
 from bitloc.mapping.keyframes import Keyframe
-from bitloc.registration.equations import RESIDUAL
+from bitloc.registration.equations import NORMAL, RESIDUAL, TILT
 from bitloc.registration.fitting import fit_surfels
-from bitloc.registration.icp import match
+from bitloc.registration.icp import FLAT_TILT, match
 from bitloc.registration.surface_map import Layer
+from bitloc.registration.surfels import SurfelGrid, surfels_under
 
 _VOXEL_M, _REACH_M = 0.25, 40.0
 _SURFEL_COST_M = 0.015  # scans that miss each other altogether each form surfaces of their own, and must not score well
@@ -33,8 +34,7 @@ def settle_skew(keyframes: list[Keyframe]) -> list[Keyframe]:
     scan = max((keyframe.raw() for keyframe in keyframes[:: len(keyframes) // 5 + 1]), key=len)
     if scan.times is not None:
         groups = _groups(keyframes, range(0, len(keyframes), max(8, len(keyframes) // 11)))
-        gains = thread_map(lambda group: _blur(_still([group])) - _blur([group]), groups)
-        sweep, bent = Sweep.of(scan), np.median(list(gains)) > 0
+        sweep, bent = Sweep.of(scan), sum(thread_map(_pull, groups)) >= 0
     elif _is_all_round(scan):
         # Turns tell sweeps apart, where a straight road at one speed does not.
         turning = [
@@ -92,14 +92,38 @@ def _thinned(scan: Scan) -> Scan:
     return Scan(scan.points[kept], times=None if scan.times is None else scan.times[kept])
 
 
+def _pull(group: Group) -> float:
+    """Positive if scans that are straightened half way would overlay better still with more, and negative if with less.
+
+    It is the slope of their squared distances from one set of surfaces. Blurs, which each fit their own, are too noisy
+    to show the few centimetres of a slow robot.
+    """
+    bent, straight = (_placed(each) for each in (*_still([group]), group))
+    if not len(bent):
+        return 0.0
+    grid, points, matches = _overlaid((bent + straight) / 2)
+    surfels = surfels_under(grid, points, _VOXEL_M / 2)
+    on = (surfels >= 0) & (matches[TILT] < FLAT_TILT)
+    surfels, along = surfels[on], np.einsum("ij,ji->j", matches[NORMAL : NORMAL + 3], straight - bent)[on]
+    along -= np.bincount(surfels, along)[surfels] / np.bincount(surfels)[surfels]  # a surface follows its points' mean
+    return float(-matches[RESIDUAL, on] @ along)
+
+
 def _blur(groups: list[Group]) -> float:
     """The summed distance of each group's straightened points from the surfaces that they form together."""
-    total = 0.0
-    for group in groups:
-        points = np.vstack([transform(k.pose, k.straighten(scan).points) for k, scan in group])
-        if len(points):
-            points -= np.floor(points.min(axis=0)) - 1
-            layer = Layer.from_cells(*fit_surfels(points, np.ones(len(points)), _VOXEL_M)[:2], _VOXEL_M)
-            matches = match(layer.grid, points, np.zeros(len(points)), np.eye(4), np.zeros(0))
-            total += float(np.minimum(abs(matches[RESIDUAL]), _VOXEL_M).sum()) + _SURFEL_COST_M * len(layer.surfels)
-    return total
+    overlays = [_overlaid(points) for points in map(_placed, groups) if len(points)]
+    return sum(
+        float(np.minimum(abs(matches[RESIDUAL]), _VOXEL_M).sum()) + _SURFEL_COST_M * len(grid.surfels)
+        for grid, _, matches in overlays
+    )
+
+
+def _placed(group: Group) -> np.ndarray:
+    return np.vstack([transform(k.pose, k.straighten(scan).points) for k, scan in group])
+
+
+def _overlaid(points: np.ndarray) -> tuple[SurfelGrid, np.ndarray, np.ndarray]:
+    """The surfaces that points form, the points in that grid's frame, and their matches."""
+    points = points - (np.floor(points.min(axis=0)) - 1)
+    grid = Layer.from_cells(*fit_surfels(points, np.ones(len(points)), _VOXEL_M)[:2], _VOXEL_M).grid
+    return grid, points, match(grid, points, np.zeros(len(points)), np.eye(4), np.zeros(0))

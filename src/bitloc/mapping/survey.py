@@ -38,7 +38,7 @@ def survey(keyframes: list[Keyframe]) -> Survey:
 
 def survey_sample(scan: Scan) -> Survey:
     """From one scan with no pose. Its ground may be up to 60° from below, or from above if there is none below."""
-    points = scan.points[thin(scan.points, 0.25, 0.3, _FARTHEST_M, 60_000)]
+    points = _coarse(scan)
     below, above = (dominant_plane(points, *z, ground_band(8.0), True) for z in ((0.5, 2.0), (-2.0, -0.5)))
     pose = make_pose(levelling_rotation(np.array((above if above[4] > 5 * below[4] else below)[:3])), np.zeros(3))[None]
     return _survey_scans([scan], pose, pose, None)
@@ -46,14 +46,8 @@ def survey_sample(scan: Scan) -> Survey:
 
 def _survey_scans(scans: Iterable[Scan], poses: np.ndarray, every_pose: np.ndarray, sweep: Sweep | None) -> Survey:
     """From some scans with their poses, and all the poses of their drive."""
-    clouds = [scan.points[thin(scan.points, 0.25, 0.3, _FARTHEST_M, 60_000)] for scan in scans]
-    usable = [i for i, cloud in enumerate(clouds) if len(cloud) >= _MIN_POINTS]
-    if len(usable) < len(clouds) / 2:
-        raise BitlocError(
-            f"Most scans have under {_MIN_POINTS} distinct points within {_FARTHEST_M:.0f} m of the sensor. "
-            "Scans must be in metres and in the sensor's own frame, not already moved into the map's."
-        )
-    clouds, poses = [clouds[i] for i in usable], poses[usable]
+    clouds, usable = _usable(scans)
+    poses = poses[usable]
     pooled = np.vstack([cloud[:4000] for cloud in clouds])
     ranges = np.linalg.norm(pooled, axis=1)
     scale = float(np.clip(np.median(ranges), 2.0, 25.0))
@@ -82,6 +76,26 @@ def _survey_scans(scans: Iterable[Scan], poses: np.ndarray, every_pose: np.ndarr
         sweep=sweep,
     )
     return Survey(sensor, up, _even_out(directions[ranges >= sensor.min_range]))
+
+
+def check_scans(keyframes: list[Keyframe]) -> None:
+    _usable(thread_map(Keyframe.raw, keyframes[:: len(keyframes) // 12 + 1]))
+
+
+def _usable(scans: Iterable[Scan]) -> tuple[list[np.ndarray], list[int]]:
+    """The coarse points of the scans that have enough, and which those are."""
+    clouds = [_coarse(scan) for scan in scans]
+    usable = [i for i, cloud in enumerate(clouds) if len(cloud) >= _MIN_POINTS]
+    if len(usable) < len(clouds) / 2:
+        raise BitlocError(
+            f"Most scans have under {_MIN_POINTS} distinct points within {_FARTHEST_M:.0f} m of the sensor. "
+            "Scans must be in metres and in the sensor's own frame, not already moved into the map's."
+        )
+    return [clouds[i] for i in usable], usable
+
+
+def _coarse(scan: Scan) -> np.ndarray:
+    return scan.points[thin(scan.points, 0.25, 0.3, _FARTHEST_M, 60_000)]
 
 
 def _map_up(clouds: list[np.ndarray], poses: np.ndarray, band: float) -> np.ndarray:
