@@ -11,6 +11,7 @@ from bitloc.io.clouds import write_cloud
 from bitloc.mapping import from_cloud
 from bitloc.mapping.keyframes import select_keyframes
 from bitloc.simulation import NarrowSensor, simulate
+from tests import recordings
 from tests.test_build import remounted, turned
 
 UTM = turned((0, 0, 0), (500_000, 4_000_000, 0))
@@ -112,6 +113,18 @@ def test_case_31_a_mount_is_taken_from_the_settings_or_from_a_sample(cloud, map_
     scans, truths = [drive[n] for n in range(8)], truth.poses[:8]
     assert tracked(map_only, scans, truths, settings=Settings(T_base_sensor=invert(turned(mount)))).max() < 0.2
     assert tracked(bitloc.build(cloud, preset="none", sensor=scans[3]), scans, truths).max() < 0.2
+
+
+def test_case_31_a_bags_tf_turns_a_bare_map_site_over(map_only, tmp_path):
+    drive, truth = remounted(simulate("town", 31, day=1, length=90, spacing=1), turned((180, 0, 0)), np.eye(4))
+    records = [("/tf_static", recordings.tf(0.0, "base_link", "lidar", turned((180, 0, 0), (0, 0, 1.8))))]
+    records += [("/points", recordings.cloud(drive[n].points, drive.stamps[n], times=drive[n].times)) for n in range(6)]
+    bag = recordings.write_bag(tmp_path / "drive.mcap", records)
+    assert bitloc.localize(map_only, bag, tmp_path / "run", initial_pose=truth.poses[0]) == {"tracking": 6}
+
+
+def test_a_real_cloud_with_only_scraps_of_floor_gets_a_poor_site(data):
+    assert bitloc.build(data / "formats/las/1_4_w_evlr.laz", preset="none").check.grade == "poor"
 
 
 def test_case_32_a_named_narrow_sensor_tracks(cloud):

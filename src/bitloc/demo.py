@@ -9,7 +9,7 @@ from bitloc.errors import BitlocError
 from bitloc.mapping.build import build, require_training
 from bitloc.progress import Progress, silent
 from bitloc.report.evaluation import Evaluation, evaluate
-from bitloc.report.runs import localize
+from bitloc.report.runs import check_free, localize
 from bitloc.simulation import simulate
 from bitloc.site.site import Site
 
@@ -26,10 +26,7 @@ def run_demo(
     require_training(device)
     if seed < 0 or not 30 <= length <= 20_000:
         raise BitlocError("The demo needs a seed of 0 or more, and a length from 30 to 20,000 m.")
-    if folder.exists() and not (folder / _MARKER).exists() and (folder.is_file() or any(folder.iterdir())):
-        raise BitlocError(
-            f"{folder} is not an empty folder or an earlier demo, so it was left alone. Give -o a new folder."
-        )
+    check_free(folder, (folder / _MARKER).exists(), "an earlier demo")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MARKER).touch()
     for day, (name, spacing) in enumerate((("map", 1.0), ("query", 4.0))):

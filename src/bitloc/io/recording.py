@@ -41,6 +41,10 @@ class Recording(ABC):
         """How many scans the source holds, and the place of each of ours among them."""
         self.stamps = stamps[self.kept]
 
+    def mounting(self) -> np.ndarray | None:
+        """T_base_sensor, if the recording has it."""
+        return None
+
     @abstractmethod
     def _read(self, place: int, stamp: float) -> Scan: ...
 

@@ -67,6 +67,8 @@ def build(
     bare = poses is None and any(
         isinstance(s, np.ndarray) or (isinstance(s, str | os.PathLike) and is_map_cloud(s)) for s in sources
     )
+    if not sources:
+        raise BitlocError("Give at least one drive or map cloud to build from.")
     if sensor is not None and not bare:
         raise BitlocError("A drive shows its own sensor. Give a sensor only with a map cloud.")
     if (odometry is not None or imu is not None) and (bare or poses is not None):
@@ -147,7 +149,7 @@ def _of_map(sources: list, given: Any, journal: Journal, progress: Progress) -> 
 
 
 def _given(drives: list[Drive], poses: list[Poses]) -> list[Trajectory]:
-    if len(drives) != len(poses) or not drives:
+    if len(drives) != len(poses):
         raise BitlocError(
             f"There are {len(drives)} drives and {len(poses)} sets of poses. Give --poses one for each drive."
         )

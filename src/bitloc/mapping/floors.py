@@ -84,7 +84,7 @@ def standing_places(layer: Layer, density: np.ndarray, spacing: float) -> Places
     # The top of a roof or of a ceiling is a floor too, but sees only sky.
     outlook = np.bincount(part, np.isfinite(_ranges(layer, positions, _OUTLOOK, 24)).mean(axis=1)) / sizes
     large = sizes >= min(_SMALLEST_FLOOR_M2 / spacing**2, sizes.max())
-    kept = (large & (outlook >= 0.2 * outlook[sizes >= 0.1 * sizes.max()].max()))[part]
+    kept = (large & (outlook >= 0.2 * outlook[large & (sizes >= 0.1 * sizes.max())].max()))[part]
     slopes = ups[tree.query(tree.data[kept], range(1, min(13, len(ups)) + 1))[1]].mean(axis=1)
     return Places.grouped(positions[kept], slopes, spacing)
 

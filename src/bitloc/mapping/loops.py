@@ -21,6 +21,7 @@ _BREAK_M = 1e6  # what a break counts as: across it, nothing is known
 _LEAST_OVERLAP = 0.25
 _ENOUGH_POINTS = 15_000
 _ROUNDS = 3
+_FEWEST_TRIES = 30  # on looks alone, where one that fails costs a whole search
 
 
 def close_loops(chain: Chain, sensor: SensorProfile, progress: Progress) -> Chain:
@@ -68,9 +69,10 @@ class _Search:
         self._tried: set[tuple[int, int]] = set()
 
     def candidates(self, poses: np.ndarray, closed: set[int], widely: bool) -> list[tuple[int, int]]:
-        """For each probe, the nearest earlier visit and, `widely`, the most alike that drift may have moved away."""
+        """For each probe, the nearest earlier visit. `widely` adds the scans either side of each break, and the most
+        alike of the visits that drift may have moved away."""
         probes, scale = self._probes, self._sensor.scale
-        tree, pairs = KDTree(poses[probes, :3, 3] * (1, 1, 2)), []
+        tree, pairs, alike = KDTree(poses[probes, :3, 3] * (1, 1, 2)), set(), []
         for n, b in enumerate(probes.tolist()):
             near = np.array(tree.query_ball_point(tree.data[n], scale / 2 + widely * self._slack(0, b)), int)
             distances = np.linalg.norm(tree.data[near] - tree.data[n], axis=1)
@@ -78,13 +80,21 @@ class _Search:
             near, distances = near[earlier], distances[earlier]
             if b in closed or not len(near):
                 continue
-            chosen = [near[distances.argmin()]] * bool(distances.min() < scale / 2)
+            if distances.min() < scale / 2:
+                pairs.add((int(probes[near[distances.argmin()]]), b))
             if widely and len(near := near[distances < self._slack(probes[near], b)]):
                 unlike = np.linalg.norm(np.array([self._look(m) for m in near.tolist()]) - self._look(n), axis=1)
-                chosen += [near[unlike.argmin()]] * bool(unlike.min() < self._usual_unlikeness)
-            pairs += sorted({(int(probes[m]), b) for m in chosen} - self._tried)
-        self._tried.update(pairs)
-        return pairs
+                alike.append((unlike.min(), int(probes[near[unlike.argmin()]]), b))
+        if widely:
+            alike = sorted(alike)[: max(_FEWEST_TRIES, len(probes) // 10)]
+            pairs |= {(a, b) for unlike, a, b in alike if unlike < self._usual_unlikeness}
+            breaks = np.flatnonzero(np.diff(self._chain.parts)).tolist()
+            pairs |= {
+                (max(a - i, 0), min(a + 1 + j, len(poses) - 1)) for a in breaks for i in (0, 1) for j in (0, 1, 2)
+            }
+        pairs -= self._tried
+        self._tried |= pairs
+        return sorted(pairs)
 
     def attempt(self, poses: np.ndarray, pair: tuple[int, int]) -> Edge | None:
         """A closure, if the scans fix it beyond doubt and odometry can have strayed so far from it."""

@@ -79,7 +79,7 @@ def _survey_scans(scans: Iterable[Scan], poses: np.ndarray, every_pose: np.ndarr
 
 
 def check_scans(keyframes: list[Keyframe]) -> None:
-    _usable(thread_map(Keyframe.raw, keyframes[:: len(keyframes) // 12 + 1]))
+    _usable(thread_map(Keyframe.raw, keyframes[:: max(1, len(keyframes) // _SAMPLE)]))
 
 
 def _usable(scans: Iterable[Scan]) -> tuple[list[np.ndarray], list[int]]:

@@ -18,6 +18,7 @@ from bitloc.geometry.poses import make_pose
 from bitloc.geometry.scan import Scan
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.drives import Drive, as_drive
+from bitloc.io.recording import Recording
 from bitloc.io.tables import read_text
 from bitloc.io.trajectories import pose_cells, tum_line
 from bitloc.progress import Progress, silent, tracked
@@ -56,6 +57,10 @@ def localize(
         raise BitlocError(
             "This is a map-only site. Give --initial-pose or --gnss and track, or build it with another preset."
         )
+    if settings and settings.states_mounting:
+        site = site.mounted(settings.T_base_sensor)
+    elif site.sensor.height_spread and isinstance(drive, Recording) and (mounting := drive.mounting()) is not None:
+        site = site.mounted(mounting)  # a site that has seen its sensor knows better than TF
     if not independent:
         feed = Feed(Localizer(site, initial_pose, settings), drive, odometry, imu, gnss)
         return _write_run(drive, Path(output), feed, "Tracking", progress)
@@ -79,9 +84,10 @@ def run_odometry(
 def _write_run(
     drive: Drive, folder: Path, estimator: Callable[[int, Scan], "Estimate"], stage: str, progress: Progress
 ) -> Counter[str]:
-    check_destination(folder)
+    marker = folder / "run.json"
+    check_free(folder, marker.is_file() and _FORMAT.encode() in marker.read_bytes(), "a bitloc run")
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "run.json").write_text(json.dumps({"format": _FORMAT, "stamps_assumed": drive.stamps_assumed}))
+    marker.write_text(json.dumps({"format": _FORMAT, "stamps_assumed": drive.stamps_assumed}))
     outcomes: Counter[str] = Counter()
     unreadable, empty, settled = 0, 0, drive.deskewed
     with (folder / "poses.tum").open("w", 1) as poses, (folder / "scans.csv").open("w", 1, newline="") as table:
@@ -127,16 +133,9 @@ def _write_run(
     return outcomes
 
 
-def check_destination(folder: Path) -> None:
-    marker = folder / "run.json"
-    if (
-        folder.exists()
-        and not (marker.is_file() and _FORMAT.encode() in marker.read_bytes())
-        and (folder.is_file() or any(folder.iterdir()))
-    ):
-        raise BitlocError(
-            f"{folder} is not an empty folder or a bitloc run, so it was left alone. Give -o a new folder."
-        )
+def check_free(folder: Path, is_ours: bool, kind: str) -> None:
+    if folder.exists() and not is_ours and (folder.is_file() or any(folder.iterdir())):
+        raise BitlocError(f"{folder} is not an empty folder or {kind}, so it was left alone. Give -o a new folder.")
 
 
 def read_run(folder: Path) -> tuple[np.ndarray, np.ndarray, bool]:

@@ -90,7 +90,11 @@ class Reckoner:
     def _first_attempt(self, frame: Frame, prior: np.ndarray, motion: np.ndarray) -> tuple[PlaneProblem, Attempt]:
         problem = PlaneProblem(frame.points[:_POINTS], self._map, frame.phases.values)
         attempt = self._refined(problem, prior, prior, motion)
-        if len(attempt[0].diagnosis.weak_twists) and _is_leafy(attempt[0]):
+        if (
+            len(attempt[0].diagnosis.weak_twists)
+            and self._overlap(attempt[0]) > _FULL_OVERLAP
+            and _is_leafy(attempt[0])
+        ):
             chosen = mostly_standing(frame.points, attempt[0], _POINTS)
             problem = PlaneProblem(frame.points[chosen], self._map, frame.phases.values[chosen])
             problem.noisiest_tilt = _LEAF_TILT

@@ -2,11 +2,13 @@
 
 from functools import cached_property
 
+import numpy as np
+
 from bitloc.geometry.scan import Scan
 from bitloc.io.bags import messages
 from bitloc.io.bags.bag import Bag
 from bitloc.io.bags.clouds import scan_from_livox, scan_from_point_cloud
-from bitloc.io.bags.frames import Frames
+from bitloc.io.bags.frames import BASE, Frames
 from bitloc.io.bags.storage import Bytes
 from bitloc.io.recording import Recording
 
@@ -25,6 +27,9 @@ class BagDrive(Recording):
     @cached_property
     def frames(self) -> Frames:
         return Frames(self.bag)
+
+    def mounting(self) -> np.ndarray | None:
+        return self.frames.mounting(BASE, self.frame)
 
     def _read(self, place: int, stamp: float) -> Scan:
         type, encoding = self.topic.type, self.topic.encoding

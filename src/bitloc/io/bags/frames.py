@@ -13,6 +13,7 @@ from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.bags.bag import Bag
 from bitloc.io.bags.messages import TF_TYPES, frame_name, stamp_of
 
+BASE = "base_link"
 _SLOWEST_LINK_S = 2.0  # a correction such as map to odom comes seldom, and changes little
 
 

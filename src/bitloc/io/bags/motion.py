@@ -9,12 +9,10 @@ from bitloc.errors import BitlocError, BitlocWarning
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.bags.bag import Bag, Topic
 from bitloc.io.bags.drive import BagDrive
-from bitloc.io.bags.frames import Frames, pose_values, trajectory_of
+from bitloc.io.bags.frames import BASE, Frames, pose_values, trajectory_of
 from bitloc.io.bags.messages import CLOUD_TYPES, IMU_TYPES, POSE_TYPES, frame_name, stamp_of
 from bitloc.io.imu import settled_imu
 from bitloc.io.recording import Drive
-
-_BASE = "base_link"
 
 
 def open_source(path: Path, drive: Drive | None, topic: str | None = None) -> tuple[Bag, Frames, str | None]:
@@ -37,7 +35,7 @@ def read_poses(bag: Bag, frames: Frames, name: str | None, sensor: str | None) -
     name, _, child = (name or "").partition("@")
     topics = bag.of_types(POSE_TYPES)
     if not any(topic.name == "/" + frame_name(name) for topic in topics) and (name or not topics):
-        body = child or sensor or _BASE
+        body = child or sensor or BASE
         worlds = frames.worlds(body)
         if frame_name(name) in frames.names() or (worlds and frame_name(name) in ("", "tf")):
             return frames.trajectory(worlds[0] if frame_name(name) in ("", "tf") else frame_name(name), body)
@@ -49,7 +47,7 @@ def read_poses(bag: Bag, frames: Frames, name: str | None, sensor: str | None) -
     if sensor is None:
         return trajectory
     body = frame_name(child) or named
-    mounting = frames.mounting(body or _BASE, sensor)
+    mounting = frames.mounting(body or BASE, sensor)
     if mounting is None:
         if child:
             raise BitlocError(f"No fixed TF in {bag.path} joins {child} to the scans' frame {sensor}. Check its name.")
@@ -58,7 +56,7 @@ def read_poses(bag: Bag, frames: Frames, name: str | None, sensor: str | None) -
         return trajectory
     if not body and not np.allclose(mounting, np.eye(4)):
         _warn(
-            f"The poses of {topic} were taken as those of {_BASE}. If they are the LiDAR's, give {topic.name}@{sensor}."
+            f"The poses of {topic} were taken as those of {BASE}. If they are the LiDAR's, give {topic.name}@{sensor}."
         )
     return Trajectory(trajectory.stamps, trajectory.poses @ mounting)
 
