@@ -16,7 +16,7 @@ from bitloc.io.imu import read_imu
 from bitloc.registration.steps import moved, screw_step, step_between
 from bitloc.simulation import SpinningSensor, simulate
 from bitloc.site import verdict
-from bitloc.tracking import watchdog
+from bitloc.tracking import sighting, watchdog
 from bitloc.tracking.motion import Motion
 from bitloc.tracking.sensing import Interval, Senses
 
@@ -406,3 +406,16 @@ def test_the_watchdog_of_a_large_site_judges_by_a_share_of_the_places(site, quer
     assert watchdog.Opinion.OBJECTS in [
         dog.check(site.finder.query(queries[n][0]), positions[n + 25]) for n in range(20)
     ]
+
+
+def test_an_impossible_motion_within_one_sweep_does_not_move_the_pose(site, lap, monkeypatch):
+    (scans, truths), localizer, settle = lap, Localizer(site), sighting.settle
+
+    def fooled(*arguments):
+        found = settle(*arguments)
+        return replace(found, alignment=replace(found.alignment, motion=found.alignment.motion + 2 * np.eye(6)[0]))
+
+    for scan in scans[:10]:
+        localizer.update(scan)
+    monkeypatch.setattr(sighting, "settle", fooled)
+    assert pose_difference(localizer.update(scans[10]).T_map_sensor, truths[10])[0] < 0.2

@@ -6,12 +6,12 @@ import pytest
 from scipy.spatial import KDTree
 
 import bitloc
-from bitloc import BitlocError, Localizer, Site, Trajectory
+from bitloc import BitlocError, Localizer, Scan, Site, Trajectory
 from bitloc.cli.main import main
 from bitloc.simulation import SpinningSensor, simulate
 from tests.recordings import EPOCH, cloud, write_bag
 from tests.test_bare_maps import errors
-from tests.test_build import turned
+from tests.test_build import Altered, turned
 from tests.test_storage import contents
 from tests.test_without_poses import Listed
 
@@ -50,6 +50,16 @@ def test_the_same_drive_again_changes_little(town, folder):
     update = bitloc.update(folder, town / "map", town / "map/poses.tum")
     surfels = len(before.finder.surfaces.fine.surfels)
     assert update.changed_share < 0.1 and update.dropped < 0.03 * surfels and update.added < 0.03 * surfels
+
+
+def test_what_a_covered_sensor_could_not_see_is_not_dropped(town, folder):
+    def covered(scan):
+        kept = np.full(len(scan), scan.stamp < 12) | ((scan.stamp > 24) & (scan.points[:, 1] > 0))
+        return Scan(scan.points[kept], times=scan.times[kept], stamp=scan.stamp)
+
+    surfels = len(Site.load(folder).finder.surfaces.fine.surfels)
+    update = bitloc.update(folder, Altered(bitloc.open_drive(town / "map"), covered), town / "map/poses.tum", steps=5)
+    assert update.dropped < 0.03 * surfels
 
 
 @pytest.mark.parametrize("preset", ["fast", "none"])

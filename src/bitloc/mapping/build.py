@@ -46,10 +46,10 @@ Poses = Trajectory | File
 
 
 def build(
-    source: Source | list[Source] | np.ndarray, poses: Poses | list[Poses] | None = None, output: File | None = None, *,
-    preset: str = "fast", sensor: Scan | np.ndarray | File | None = None, odometry: Poses | None = None,
-    imu: File | None = None, settings: Settings | None = None, steps: int | None = None, seed: int = 0,
-    device: str = "cpu", progress: Progress = silent,
+    source: Source | list[Source] | Scan | np.ndarray, poses: Poses | list[Poses] | None = None,
+    output: File | None = None, *, preset: str = "fast", sensor: Scan | np.ndarray | File | None = None,
+    odometry: Poses | None = None, imu: File | None = None, settings: Settings | None = None, steps: int | None = None,
+    seed: int = 0, device: str = "cpu", progress: Progress = silent,
 ) -> Site:  # fmt: skip
     """Make a site, and save it to `output` if given. A build that was cut short goes on from what it left there.
 
@@ -64,9 +64,7 @@ def build(
     if preset != "none":
         require_training(device)
     sources, aids, trajectory = _as_list(source), Aids(odometry, imu, settings), None
-    bare = poses is None and any(
-        isinstance(s, np.ndarray) or (isinstance(s, str | os.PathLike) and is_map_cloud(s)) for s in sources
-    )
+    bare = poses is None and any(isinstance(each, np.ndarray | Scan) or _is_map_file(each) for each in sources)
     if not sources:
         raise BitlocError("Give at least one drive or map cloud to build from.")
     if sensor is not None and not bare:
@@ -119,6 +117,10 @@ def _as_list(given: Any) -> list:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
+def _is_map_file(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and is_map_cloud(source)
+
+
 def _get_gpu_ready(needed: bool) -> None:
     if needed:
         from bitloc.learning.cuda_trainer import get_ready
@@ -133,10 +135,10 @@ def _of_map(sources: list, given: Any, journal: Journal, progress: Progress) -> 
         sensor = read_scan(given) if Path(given).suffix or Path(given).is_file() else sensors.named(str(given))
     elif given is not None:
         sensor = as_scan(given)
-    if all(isinstance(source, np.ndarray) for source in sources):
-        arrays = [points for source in sources if len(points := Scan(source).points)]
+    if all(isinstance(source, np.ndarray | Scan) for source in sources):
+        arrays = [points for source in sources if len(points := as_scan(source).points)]
         chunks, count, marks = iter(arrays), sum(map(len, arrays)), arrays
-    elif all(isinstance(source, str | os.PathLike) and is_map_cloud(source) for source in sources):
+    elif all(map(_is_map_file, sources)):
         clouds = [open_map(source) for source in sources]
         chunks, count = (chunk for cloud in clouds for chunk in cloud.chunks()), sum(cloud.count for cloud in clouds)
         marks = [np.array(str(file_marks(cloud.files))) for cloud in clouds]

@@ -17,6 +17,7 @@ from bitloc.registration.surface_map import Layer, SurfaceMap
 from bitloc.registration.surfels import centroids, surfels_under, traits
 
 _RAYS = 3000
+_SECTORS, _LEAST_IN_SECTOR = 24, 10
 _RELIABLE_RANGE = 0.7  # of the sensor's: further off, a dark surface may give no return
 _SEEN_THROUGH = 1.5  # rays that would have ended on a surfel, were it still there
 _DEPTHS = 2  # what is gone hides what is gone behind it
@@ -61,10 +62,8 @@ def revise(
         layer = Layer.from_cells(cells, surfels, voxel)
         kept = ~_gone(cells, surfels, seen, _expected(layer, fusion, keyframes[depth::_DEPTHS], directions))
         cells, surfels, seen = cells[kept], surfels[kept], seen[kept]
-    surfaces, added = (
-        with_coarse(cells, surfels, np.ones(len(cells)), voxel, fusion.sensor.scale),
-        int(np.isnan(seen).sum()),
-    )
+    surfaces = with_coarse(cells, surfels, np.ones(len(cells)), voxel, fusion.sensor.scale)
+    added = int(np.isnan(seen).sum())
     progress("Revising the map", 1, 1)
     return Revision(surfaces, added, len(old.surfels) + added - len(cells))
 
@@ -81,10 +80,8 @@ def _merged(old: Layer, seen: np.ndarray, points: np.ndarray, weights: np.ndarra
     found, fitted, _ = fit_surfels(
         np.vstack([points, known[nearby]]), np.append(weights, np.ones(nearby.sum())), old.voxel
     )
-    cells, surfels = (
-        np.vstack([cells[seen > 0], found, cells[seen == 0]]),
-        np.concatenate([old.surfels[seen > 0], fitted, old.surfels[seen == 0]]),
-    )
+    cells = np.vstack([cells[seen > 0], found, cells[seen == 0]])
+    surfels = np.concatenate([old.surfels[seen > 0], fitted, old.surfels[seen == 0]])
     seen = np.concatenate([seen[seen > 0], np.full(len(found), np.nan), seen[seen == 0]])
     first = np.flatnonzero(np.diff(np.maximum.accumulate(cell_numbers(cells + 0.5, 1.0)), prepend=-1))
     order = first[brick_order(cells[first])]
@@ -92,23 +89,28 @@ def _merged(old: Layer, seen: np.ndarray, points: np.ndarray, weights: np.ndarra
 
 
 def _expected(layer: Layer, fusion: Fusion, keyframes: list[Keyframe], directions: np.ndarray) -> np.ndarray:
-    """For each surfel, how many of the sensor's rays end on it when they are cast at the map from the drive's poses."""
-    grid, reach, counts = (
-        layer.grid,
-        np.full(_RAYS, _RELIABLE_RANGE * fusion.sensor.max_range),
-        np.zeros(len(layer.surfels)),
-    )
+    """For each surfel, how many of the sensor's rays end on it when they are cast at the map from the drive's poses.
+
+    None is cast into a sector in which its scan is blank, since the sensor was covered there or its data was lost.
+    """
+    grid, sensor, counts = layer.grid, fusion.sensor, np.zeros(len(layer.surfels))
 
     def ends(keyframe: Keyframe) -> np.ndarray:
-        rng, pose = np.random.default_rng(keyframe.index), fusion.T_local_map @ keyframe.pose
-        rays = directions[rng.integers(len(directions) - _RAYS) :][:_RAYS]
-        ranges = render(grid, pose[:3, 3].copy(), rays @ pose[:3, :3].T, rng.random(_RAYS), reach)
-        hit = np.isfinite(ranges) & (ranges > fusion.sensor.min_range)
+        rng, posed = np.random.default_rng(keyframe.index), fusion.view(keyframe)
+        rays = directions[rng.integers(len(directions) - _RAYS) :][:_RAYS] @ posed.view.R_level_sensor.T
+        rays = rays[np.bincount(_sectors(posed.view.points), minlength=_SECTORS)[_sectors(rays)] >= _LEAST_IN_SECTOR]
+        pose, reach = posed.T_local_level, np.full(len(rays), _RELIABLE_RANGE * sensor.max_range)
+        ranges = render(grid, pose[:3, 3].copy(), rays @ pose[:3, :3].T, rng.random(len(rays)), reach)
+        hit = np.isfinite(ranges) & (ranges > sensor.min_range)
         return surfels_under(grid, transform(pose, rays[hit] * ranges[hit, None]), layer.voxel)
 
     for surfels in thread_map(ends, keyframes):
         np.add.at(counts, surfels[surfels >= 0], 1.0)
     return counts
+
+
+def _sectors(points: np.ndarray) -> np.ndarray:
+    return np.floor(np.arctan2(points[:, 1], points[:, 0]) * (_SECTORS / (2 * np.pi))).astype(int) % _SECTORS
 
 
 def _gone(cells: np.ndarray, surfels: np.ndarray, seen: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -68,7 +68,7 @@ def fold_in(
     surfaces, views, known = revision.surfaces, list(map(fusion.view, kept)), len(before.places.positions)
     places = replace(before.places, positions=transform(T_new_old, before.places.positions))
     places = _with_new_places(places, views, driven[:, :3, 3], surfaces.fine.grid, sensor)
-    changed_views = list(compress(views, changed))
+    changed_views = [posed for posed in compress(views, changed) if len(posed.view.points) >= MIN_POINTS]
     spots = np.array([posed.T_local_level[:3, 3] for posed in changed_views]).reshape(-1, 3)
     taught = _near(places.positions, spots, 4 * places.spacing) | (np.arange(len(places.positions)) >= known)
 
