@@ -111,9 +111,10 @@ def _measure(keyframes: list[Keyframe], pairs: list[tuple[int, int]]) -> tuple[n
 
     def motion(pair: tuple[int, int]) -> np.ndarray | None:
         first, second = (keyframes[n] for n in pair)
-        target, source = (keyframe.straighten(keyframe.raw()) for keyframe in (first, second))
-        fit = register(source, target, invert(first.pose) @ second.pose)
-        fit = fit if fit.converged else register(source, target)
+        target, source = first.raw(), second.raw()
+        fit = register(second.straighten(source), first.straighten(target), invert(first.pose) @ second.pose)
+        # Wrong poses give a wrong guess and wrong velocities to straighten by, so the second try owes them nothing.
+        fit = fit if fit.converged else register(source.points, target.points)
         return fit.T_target_source if fit.converged and not fit.weak and not fit.ambiguous else None
 
     found = [(pair, T) for pair, T in zip(pairs, thread_map(motion, pairs, FEW_THREADS), strict=True) if T is not None]
