@@ -42,7 +42,8 @@ def build(args: Namespace) -> None:
         site = bitloc.build(
             sources, args.poses, args.output, preset=args.preset, sensor=args.sensor, odometry=args.odometry,
             imu=args.imu, settings=_settings(args), steps=args.steps, seed=args.seed, device=args.device,
-            progress=progress,
+            progress=progress, teacher=args.teacher, save_teacher=args.save_teacher,
+            teacher_weights=args.teacher_weights, labels=args.labels,
         )  # fmt: skip
     print(f"{site}\nSaved the site to {args.output}.")
 
@@ -111,6 +112,12 @@ def _summarize(outcomes: Counter[str], output: str) -> None:
 def evaluate(args: Namespace) -> None:
     evaluation = bitloc.evaluate(args.run, args.reference, args.topic)
     print(json.dumps(asdict(evaluation), indent=1) if args.json else evaluation)
+
+
+def paper(args: Namespace) -> None:
+    from bitloc.cli.paper import run
+
+    run(args)
 
 
 def register(args: Namespace) -> None:

@@ -42,9 +42,35 @@ def _parser() -> argparse.ArgumentParser:
     )
     build.add_argument("-o", "--output", required=True, metavar="SITE", help="a new folder, or a site to replace")
     build.add_argument(
-        "--preset", default="fast", metavar="NAME", help="the network, or `none` for a map alone; default: %(default)s"
+        "--preset",
+        default="fast",
+        metavar="NAME",
+        help="`fast`, `none` for a map alone, or one of the BiLoc paper's; default: %(default)s",
     )
     build.add_argument("--sensor", metavar="NAME_OR_SCAN", help="for a map: such as ouster-os1; default: any all-round")
+    teacher = build.add_argument_group("the teacher of the presets biloc, biloc-paper and diffloc")
+    teacher.add_argument("--teacher", metavar="FILE", help="one that an earlier build of this site saved")
+    teacher.add_argument("--save-teacher", metavar="FILE", help="keep the one that is trained, as safetensors")
+    teacher.add_argument(
+        "--labels", nargs="+", metavar="DIR", help="static labels for each drive; default: from the map"
+    )
+
+    paper = command("paper", "Run the BiLoc paper's protocols, ablations and diagnostics.", "nclt ~/NCLT -o study")
+    paper.add_argument("action", choices=("oxford", "nclt", "compare", "ablate", "diagnose"))
+    paper.add_argument("source", nargs="+", metavar="SOURCE", help="Oxford's or NCLT's folder, or drives to train on")
+    paper.add_argument("-o", "--output", required=True, metavar="DIR", help="a new folder, or a study to go on with")
+    paper.add_argument("--poses", nargs="+", metavar="FILE_OR_TOPIC", help="for each drive; default: its folder's")
+    paper.add_argument("--test", nargs="+", default=[], metavar="DRIVE", help="to score on, in the same frame")
+    paper.add_argument("--test-poses", nargs="+", metavar="FILE_OR_TOPIC", help="default: each folder's")
+    names = ("diffloc", "reactnet", "binaryvit", "bhvit", "biloc", "biloc-paper")
+    paper.add_argument("--presets", nargs="+", choices=names, default=names, metavar="NAME", help="default: all six")
+    paper.add_argument("--small", action="store_true", help="at the reduced size, which a CPU can train")
+    paper.add_argument("--seeds", type=int, default=1, metavar="N", help="train each model N times")
+    paper.add_argument("--steps", type=int, metavar="N", help="train each for at most N steps")
+    paper.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: %(default)s")
+    _add_drive_options(paper)
+    for teaches in (teacher, paper):
+        teaches.add_argument("--teacher-weights", metavar="NAME_OR_FILE", help="to start from: facebook/dinov2-small")
 
     update = command("update", "Fold a new drive into a site.", "site drive.mcap")
     update.add_argument("site", metavar="SITE", help="it stays whole until the new one is complete")

@@ -6,8 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from bitloc.engine.forms import supported_forms
-from bitloc.engine.graph import INPUT, BinaryConv, Graph, Operation
+from bitloc.engine.forms import aligned_empty, supported_forms
+from bitloc.engine.graph import INPUT, BinaryConv, Graph, Threshold
+from bitloc.engine.program import Program
 from bitloc.engine.tiles import convolution_kernel, threshold
 from bitloc.errors import BitlocError
 
@@ -28,13 +29,21 @@ class CpuEngine:
         self.graph, self.form, self.threads = graph, forms[form or next(iter(forms))], threads
         self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
         self._shapes = graph.shapes()
-        self._steps = [(op.source, op.target, self._prepare(op)) for op in graph.operations]
+        self._program = Program(graph, self.form) if graph.takes == "reals" else None
+        self._steps = [
+            (op.source, op.target, self._prepare(op))
+            for op in graph.operations
+            if isinstance(op, BinaryConv | Threshold)
+        ]
 
     def run(self, images: np.ndarray, spans: np.ndarray | None = None) -> np.ndarray:
-        """The graph's result for (batch, columns, channels / 32) uint32 images.
+        """The graph's result for (batch, columns, channels / 32) uint32 images, or for real ones.
 
         With the rising numbers of `spans`, a final convolution works out only those runs of SPAN outputs.
         """
+        if self._program:
+            self.graph.check_images(images)
+            return self._program.run(images).popitem()[1]
         source, target, last = self._steps[-1]
         tensor = self._run(images, self._steps[:-1])[source]
         if spans is None:
@@ -45,6 +54,9 @@ class CpuEngine:
 
     def trace(self, images: np.ndarray) -> dict[str, np.ndarray]:
         """Every tensor of the graph, by name."""
+        if self._program:
+            self.graph.check_images(images)
+            return Program(self.graph, self.form, keep_all=True).run(images)
         return {name: self._trim(name, tensor) for name, tensor in self._run(images, self._steps).items()}
 
     def _run(self, images: np.ndarray, steps: list) -> dict[str, np.ndarray]:
@@ -58,7 +70,7 @@ class CpuEngine:
         _, columns, channels = self._shapes[name]
         return tensor[:, :columns, :channels]
 
-    def _prepare(self, operation: Operation) -> Callable[..., np.ndarray]:
+    def _prepare(self, operation: BinaryConv | Threshold) -> Callable[..., np.ndarray]:
         _, columns, channels = self._shapes[operation.target]
         if isinstance(operation, BinaryConv):
             return self._prepare_convolution(operation, columns, channels)
@@ -109,9 +121,7 @@ def _split(count: int, shares: int) -> list[tuple[int, int]]:
 
 
 def _aligned(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """A flat copy of some rows of bytes that starts on a cache line, so that no vector load spans two."""
-    size = len(rows) * table.shape[1]
-    room = np.empty(size + 64, np.uint8)
-    copy = room[-room.ctypes.data % 64 :][:size]
+    """A flat copy of some rows of bytes."""
+    copy = aligned_empty(len(rows) * table.shape[1], table.dtype)
     table.take(rows, 0, copy.reshape(len(rows), table.shape[1]), "clip")
     return copy

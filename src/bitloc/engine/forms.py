@@ -38,7 +38,7 @@ class Form:
         """Add to `counters[row][vector]` the bits that differ between each row's word and the block's next words."""
         lanes = ir.VectorType(I32, self.lanes)
         loaded = [load_vector(builder, weights, vector * 4 * self.lanes, lanes) for vector in range(self.vectors)]
-        ctpop = _declare(builder, f"llvm.ctpop.v{self.counter.count}{self.counter.element}", self.counter, 1)
+        ctpop = declare(builder, f"llvm.ctpop.v{self.counter.count}{self.counter.element}", self.counter, 1)
         for word, row in zip(words, counters, strict=True):
             spread = splat(builder, word, self.lanes)
             for vector, weight in enumerate(loaded):
@@ -82,9 +82,9 @@ class Avx2(Form):
         return np.ascontiguousarray(nibbles.transpose(0, 2, 3, 1), np.uint8)
 
     def count(self, builder: Any, words: list[Any], weights: Any, counters: list[list[Any]]) -> None:
-        shuffle = _declare(builder, "llvm.x86.avx2.pshuf.b", self.counter, 2)
+        shuffle = declare(builder, "llvm.x86.avx2.pshuf.b", self.counter, 2)
         # It never saturates. But LLVM reorders plain additions until the counters no longer fit in registers.
-        add = _declare(builder, "llvm.uadd.sat.v32i8", self.counter, 2)
+        add = declare(builder, "llvm.uadd.sat.v32i8", self.counter, 2)
         tables = _nibble_tables(builder.module)
         for nibble in range(8):
             loaded = [
@@ -111,6 +111,12 @@ def supported_forms() -> list[Form]:
     return [form for form in FORMS if all(f"+{need}" in flags for need in form.needs)]
 
 
+def aligned_empty(size: int, dtype: np.dtype) -> np.ndarray:
+    """It starts on a cache line, so that no vector load spans two."""
+    room = np.empty(size * dtype.itemsize + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][: size * dtype.itemsize].view(dtype)
+
+
 def splat(builder: Any, value: Any, count: int) -> Any:
     vector = ir.VectorType(value.type, count)
     first = builder.insert_element(vector(ir.Undefined), value, I32(0))
@@ -121,7 +127,7 @@ def load_vector(builder: Any, pointer: Any, offset: int, kind: ir.VectorType) ->
     return builder.load(builder.bitcast(builder.gep(pointer, [I64(offset)]), kind.as_pointer()), align=1)
 
 
-def _declare(builder: Any, name: str, kind: ir.VectorType, arguments: int) -> Any:
+def declare(builder: Any, name: str, kind: ir.VectorType, arguments: int) -> Any:
     return cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * arguments), name)
 
 

@@ -1,14 +1,16 @@
 """A packed model: a list of operations on named tensors, and its weights. Every back end runs this same graph.
 
 A tensor is (batch, columns, channels). Bits are packed 32 to a uint32, lowest first, with 1 for +1 and 0 for −1.
-Sums are int32. Nothing here depends on a processor, and nothing is rounded.
+Sums are int32. Nothing here depends on a processor, and nothing is rounded. A graph whose input is real holds
+`real_operations` instead.
 """
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
+from bitloc.engine.real_operations import RealOperation, Shape
 from bitloc.errors import BitlocError
 
 INPUT = "image"
@@ -52,40 +54,50 @@ class Threshold:
         return "bits", columns, channels
 
 
-Operation = BinaryConv | Threshold
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (BinaryConv, Threshold)}
+Operation = BinaryConv | Threshold | RealOperation
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Operation)}
+
+
+def inputs_of(operation: Operation) -> tuple[str, ...]:
+    return operation.source, *getattr(operation, "others", ())
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
     columns: int
     channels: int
-    """Of the input bits."""
+    """Of the input."""
     operations: tuple[Operation, ...]
     """In the order that they run. The last one gives the result."""
+    takes: str = "bits"
 
     def __post_init__(self) -> None:
         self.shapes()  # the kernels check no bounds, so a graph that does not add up must never exist
 
-    def shapes(self) -> dict[str, tuple[str, int, int]]:
-        """Each tensor's kind ("bits" or "sums"), columns and channels."""
-        shapes = {INPUT: ("bits", self.columns, self.channels)}
+    def shapes(self) -> dict[str, Shape]:
+        """Each tensor's kind ("bits", "sums" or "reals"), columns and channels."""
+        shapes = {INPUT: (self.takes, self.columns, self.channels)}
         for operation in self.operations:
-            if operation.source not in shapes or operation.target in shapes:
+            if any(name not in shapes for name in inputs_of(operation)) or operation.target in shapes:
                 raise BitlocError(f"The operation from {operation.source!r} to {operation.target!r} is out of order.")
-            shapes[operation.target] = operation.output_shape(*shapes[operation.source])
+            first, *others = (shapes[name] for name in inputs_of(operation))
+            shapes[operation.target] = operation.output_shape(*first, *others)
         return shapes
 
+    def result_shape(self) -> Shape:
+        return self.shapes()[self.operations[-1].target]
+
     def check_images(self, images: np.ndarray) -> None:
-        shape = (self.columns, self.channels // 32)
-        if images.dtype != np.uint32 or images.shape[1:] != shape:
-            raise BitlocError(f"The model takes uint32 images of shape {shape}, not {images.dtype} {images.shape[1:]}.")
+        packed = self.takes == "bits"
+        shape, kind = (self.columns, self.channels // (32 if packed else 1)), "uint32" if packed else "float"
+        if not (images.dtype == np.uint32 if packed else images.dtype.kind == "f") or images.shape[1:] != shape:
+            raise BitlocError(f"The model takes {kind} images of shape {shape}, not {images.dtype} {images.shape[1:]}.")
 
     def largest_sum(self) -> int:
         """No sum in any tensor is further from zero."""
         return max(32 * op.weights.shape[1] for op in self.operations if isinstance(op, BinaryConv))
 
-    def to_parts(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def to_parts(self, prefix: str = "") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """A description for JSON, and the arrays that it names."""
         described, arrays = [], {}
         for operation in self.operations:
@@ -93,20 +105,26 @@ class Graph:
             for field in fields(operation):
                 value = getattr(operation, field.name)
                 if isinstance(value, np.ndarray):
-                    arrays[f"{operation.target}.{field.name}"] = value
+                    arrays[f"{prefix}{operation.target}.{field.name}"] = value
                 else:
                     entry[field.name] = value
             described.append(entry)
-        return {"columns": self.columns, "channels": self.channels, "operations": described}, arrays
+        return {
+            "columns": self.columns,
+            "channels": self.channels,
+            "takes": self.takes,
+            "operations": described,
+        }, arrays
 
     @classmethod
-    def from_parts(cls, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> "Graph":
+    def from_parts(cls, description: dict[str, Any], arrays: dict[str, np.ndarray], prefix: str = "") -> "Graph":
         operations = []
         for entry in description["operations"]:
             kind = _KINDS[entry["kind"]]
-            values = [entry[f.name] if f.name in entry else arrays[f"{entry['target']}.{f.name}"] for f in fields(kind)]
+            stem = prefix + entry["target"]
+            values = [entry[f.name] if f.name in entry else arrays[f"{stem}.{f.name}"] for f in fields(kind)]
             operations.append(kind(*values))
-        return cls(description["columns"], description["channels"], tuple(operations))
+        return cls(description["columns"], description["channels"], tuple(operations), description.get("takes", "bits"))
 
 
 def pack_bits(values: np.ndarray) -> np.ndarray:

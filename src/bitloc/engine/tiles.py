@@ -1,4 +1,4 @@
-"""The one generator of binary matrix kernels, and the Numba functions that call what it emits."""
+"""The generators of matrix kernels, and the Numba functions that call what they emit."""
 
 from collections.abc import Callable
 from functools import cache
@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from bitloc.engine.forms import FORMS, I32, I64, Form, splat
+from bitloc.engine.forms import FORMS, I32, I64, Form, declare, load_vector, splat
 from bitloc.jit import kernel
 
 
@@ -52,15 +52,13 @@ def emit_tile(
 
 
 @intrinsic(prefer_literal=True)
-def _tile(
+def binary_tile(
     typing_context: Any, form: Any, bits: Any, first_bit: Any, bit_stride: Any, weights: Any, first_weight: Any,
     words: Any, sums: Any, first_sum: Any, sum_stride: Any,
 ) -> Any:  # fmt: skip
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def pointer(at: int) -> Any:
-            return builder.gep(context.make_array(signature.args[at])(context, builder, args[at]).data, [args[at + 1]])
-
-        emit_tile(builder, FORMS[form.literal_value], pointer(1), args[3], pointer(4), args[6], pointer(7), args[9])
+        left, right, out = (_pointer(context, builder, signature, args, at) for at in (1, 4, 7))
+        emit_tile(builder, FORMS[form.literal_value], left, args[3], right, args[6], out, args[9])
 
     n = numba.int64
     return numba.void(form, bits, n, n, weights, n, n, sums, n, n), generate
@@ -86,7 +84,7 @@ def convolution_kernel(form: Form) -> Callable[..., None]:
                     ring[column, word] = bits[n, source, word]
             for b in range(first, last):
                 for row in range(0, sums.shape[1], rows):
-                    _tile(
+                    binary_tile(
                         number, ring, row * stride * width, stride * width, weights, b * block * words * word_bytes,
                         words, sums, (n * sums.shape[1] + row) * outputs + b * block, outputs,
                     )  # fmt: skip
@@ -109,12 +107,53 @@ def _at_least(typing_context: Any, sums: Any, first_sum: Any, thresholds: Any, f
     """32 comparisons as the bits of one word."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def load(at: int) -> Any:
-            data = context.make_array(signature.args[at])(context, builder, args[at]).data
-            return builder.load(
-                builder.bitcast(builder.gep(data, [args[at + 1]]), ir.VectorType(I32, 32).as_pointer()), align=4
-            )
-
-        return builder.bitcast(builder.icmp_signed(">=", load(0), load(2)), I32)
+        wide = ir.VectorType(I32, 32)
+        left, right = (load_vector(builder, _pointer(context, builder, signature, args, at), 0, wide) for at in (0, 2))
+        return builder.bitcast(builder.icmp_signed(">=", left, right), I32)
 
     return numba.uint32(sums, numba.int64, thresholds, numba.int64), generate
+
+
+@intrinsic
+def sixteen_signs(typing_context: Any, values: Any, first_value: Any, offsets: Any, first_offset: Any) -> Any:
+    """The bits of `values + offsets >= 0`, which holds for −0 too."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wide = ir.VectorType(ir.DoubleType(), 16)
+        left, right = (load_vector(builder, _pointer(context, builder, signature, args, at), 0, wide) for at in (0, 2))
+        return builder.bitcast(builder.fcmp_ordered(">=", builder.fadd(left, right), wide(None)), ir.IntType(16))
+
+    return numba.uint16(values, numba.int64, offsets, numba.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def real_tile(
+    typing_context: Any, lanes: Any, values: Any, first_value: Any, weights: Any, first_weight: Any, length: Any,
+    sums: Any, first_sum: Any, sum_stride: Any,
+) -> Any:  # fmt: skip
+    """`sums[row, output] = values[row] · weights[:, output]` in float64, for (length, lanes) float32 weights."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        count, size = lanes.literal_value, args[5]
+        wide, narrow = ir.VectorType(ir.DoubleType(), count), ir.VectorType(ir.FloatType(), count)
+        rows, columns, out = (_pointer(context, builder, signature, args, at) for at in (1, 3, 6))
+        fused = declare(builder, f"llvm.fmuladd.v{count}f64", wide, 3)
+        totals = [cgutils.alloca_once_value(builder, wide(None)) for _ in range(Form.rows)]
+        with cgutils.for_range(builder, size) as loop:
+            weight = builder.fpext(
+                load_vector(builder, builder.gep(columns, [builder.mul(loop.index, I64(count))]), 0, narrow), wide
+            )
+            for row, total in enumerate(totals):
+                value = builder.load(builder.gep(rows, [builder.add(builder.mul(size, I64(row)), loop.index)]))
+                builder.store(builder.call(fused, [splat(builder, value, count), weight, builder.load(total)]), total)
+        for row, total in enumerate(totals):
+            address = builder.bitcast(builder.gep(out, [builder.mul(args[8], I64(row))]), wide.as_pointer())
+            builder.store(builder.load(total), address, align=8)
+
+    n = numba.int64
+    return numba.void(lanes, values, n, weights, n, n, sums, n, n), generate
+
+
+def _pointer(context: Any, builder: Any, signature: Any, args: Any, at: int) -> Any:
+    """Into the array that is argument `at`, as far as the next argument says."""
+    return builder.gep(context.make_array(signature.args[at])(context, builder, args[at]).data, [args[at + 1]])

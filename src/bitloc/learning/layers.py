@@ -10,7 +10,7 @@ def hard_sign(x: Tensor) -> Tensor:
     return x.sign().add_(0.5).sign_()
 
 
-class _ActivationSign(torch.autograd.Function):
+class ActivationSign(torch.autograd.Function):
     """Exactly ±1 forwards; backwards, the slope of a quadratic step, max(0, 2 − 2|x|)."""
 
     @staticmethod
@@ -33,6 +33,19 @@ class _WeightSign(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
         return gradient
+
+
+class ClippedSign(torch.autograd.Function):
+    """Exactly ±1 forwards; backwards, `slope` where |x| is at most `reach`."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, reach: Tensor | float, slope: Tensor) -> Tensor:
+        context.save_for_backward(x.abs().le_(reach).mul_(slope))
+        return hard_sign(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * context.saved_tensors[0], None, None
 
 
 def windows(x: Tensor, kernel: int, stride: int) -> Tensor:
@@ -62,4 +75,4 @@ class NormSign(nn.Module):
         nn.init.constant_(self.norm.weight, 0.7)
 
     def forward(self, sums: Tensor) -> Tensor:
-        return _ActivationSign.apply(self.norm(sums.flatten(0, 1))).view(sums.shape)
+        return ActivationSign.apply(self.norm(sums.flatten(0, 1))).view(sums.shape)

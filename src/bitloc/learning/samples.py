@@ -1,7 +1,7 @@
 """Training samples: stored views, shifted, turned, tilted, thinned and occluded anew each time."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,6 +37,10 @@ class ViewBank:
 
     def __len__(self) -> int:
         return len(self.heights)
+
+    def cloud(self, view: int) -> np.ndarray:
+        """(3, N) metres."""
+        return self.points[:, self.starts[view] : self.starts[view + 1]] * np.float32(_UNIT_M)
 
     def fit_grid(self) -> PolarGrid:
         """Rings and bands that follow where this site's structure lies. The lowest band holds the ground."""
@@ -93,6 +97,10 @@ class Sampler:
         images = np.zeros((len(views), COLUMNS, BANDS), np.uint32)
         _draw(self.bank.points, *changes, self.grid.tables, images)
         return images.take(self.grid.columns, axis=1), positions, headings
+
+    def clouds(self, changes: Changes) -> Iterator[np.ndarray]:
+        """Each view's (3, N) points: those kept, in their order, then the occluders'. Hidden ones go to the z axis."""
+        return (_changed(self.bank.points, *change) for change in zip(*changes, strict=True))
 
     def vary(self, views: np.ndarray, rng: np.random.Generator) -> tuple[Changes, np.ndarray, np.ndarray]:
         """Random changes to the views, and the position and heading that each is then seen from."""
@@ -166,23 +174,29 @@ def _draw(
     points: np.ndarray, starts: np.ndarray, lengths: np.ndarray, shifts: np.ndarray, turns: np.ndarray,
     tilts: np.ndarray, heights: np.ndarray, occluders: np.ndarray, tables: tuple, images: np.ndarray,
 ) -> None:  # fmt: skip
-    f32 = np.float32
     for b in range(len(images)):
-        count, start = lengths[b], starts[b]
-        room = count + OCCLUDERS * OCCLUDER_POINTS
-        x, y, z = np.zeros(room, f32), np.zeros(room, f32), np.zeros(room, f32)
-        move = move_of(shifts[b], turns[b], tilts[b])
-        us, vs, ws = points[0, start:], points[1, start:], points[2, start:]
+        cloud = _changed(points, starts[b], lengths[b], shifts[b], turns[b], tilts[b], heights[b], occluders[b])
+        project(cloud[0], cloud[1], cloud[2], heights[b], tables, images[b])
+
+
+@kernel
+def _changed(
+    points: np.ndarray, start: int, count: int, shift: np.ndarray, turn: float, tilt: np.ndarray, height: float,
+    occluders: np.ndarray,
+) -> np.ndarray:  # fmt: skip
+    f32, move = np.float32, move_of(shift, turn, tilt)
+    cloud = np.zeros((3, count + OCCLUDERS * OCCLUDER_POINTS), f32)
+    x, y, z, us, vs, ws = cloud[0], cloud[1], cloud[2], points[0, start:], points[1, start:], points[2, start:]
+    for p in range(count):
+        x[p], y[p], z[p] = moved(us[p], vs[p], ws[p], move)
+    for o, occluder in enumerate(occluders):
+        if occluder[1] == 0:
+            continue
+        shadow = shadow_of(occluder, height)
         for p in range(count):
-            x[p], y[p], z[p] = moved(us[p], vs[p], ws[p], move)
-        for o, occluder in enumerate(occluders[b]):
-            if occluder[1] == 0:
-                continue
-            shadow = shadow_of(occluder, heights[b])
-            for p in range(count):
-                # The origin is inside the first ring, so it is left out.
-                x[p], y[p] = (f32(0), f32(0)) if hidden(x[p], y[p], z[p], shadow) else (x[p], y[p])
-            for n in range(OCCLUDER_POINTS):
-                p = count + o * OCCLUDER_POINTS + n
-                x[p], y[p], z[p] = occluder_point(occluder, n, heights[b])
-        project(x, y, z, heights[b], tables, images[b])
+            # The z axis is inside the first ring, so it is left out.
+            x[p], y[p] = (f32(0), f32(0)) if hidden(x[p], y[p], z[p], shadow) else (x[p], y[p])
+        for n in range(OCCLUDER_POINTS):
+            p = count + o * OCCLUDER_POINTS + n
+            x[p], y[p], z[p] = occluder_point(occluder, n, height)
+    return cloud

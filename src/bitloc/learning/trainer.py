@@ -1,17 +1,16 @@
 """Training the place network."""
 
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 import torch
 from scipy.spatial import KDTree
 from torch import Tensor
-from torch.optim.adam import adam
 
 from bitloc.learning.layers import hard_sign
 from bitloc.learning.network import HEADINGS, FourierCorrelation, PlaceNetwork, as_signs
 from bitloc.learning.samples import Sampler
+from bitloc.learning.stepping import Adam, Checkpoints, keep, resume
 from bitloc.progress import Progress, tracked
 
 BATCH = 64
@@ -52,37 +51,21 @@ class Learner:
             torch.default_generator.manual_seed(seed)
             self.network = PlaceNetwork(places, columns).to(device)
         self._templates = Templates(self.network.templates)
-        self._weights: list[Tensor] = list(self.network.parameters())
-        self._momenta, self._powers = ([torch.zeros_like(weight) for weight in self._weights] for _ in range(2))
-        self._counts = [torch.zeros((), device=device) for _ in self._weights]
+        self._adam = Adam(self.network.parameters())
 
     def step(self, signs: Tensor, rows: Tensor, targets: Tensor, shares: Tensor, rate: float | Tensor) -> None:
         """Learn from images as ±1, whose `targets` are classes among the places `rows`. `rate` is from `schedule`."""
         features = self.network.encoder(signs) * self.network.log_temperature.exp()
         loss, templates = self._templates.loss(features, rows, targets, shares)
-        *gradients, template_gradient = torch.autograd.grad(loss, [*self._weights, templates])
+        *gradients, template_gradient = torch.autograd.grad(loss, [*self._adam.weights, templates])
+        self._adam.step(gradients, _RATE * rate)
         with torch.no_grad():
-            # The function rather than the class, which takes a second or more to import torch's compiler.
-            adam(
-                self._weights, [g.contiguous() for g in gradients], self._momenta, self._powers, [], self._counts,
-                fused=signs.is_cuda, capturable=signs.is_cuda, lr=_RATE * rate, beta1=0.9, beta2=0.999, eps=1e-8,
-                weight_decay=0, amsgrad=False, maximize=False,
-            )  # fmt: skip
             self._templates.step(rows, template_gradient, rate)
 
     def state(self) -> dict[str, Tensor]:
         """All that a step changes, as views that can be written to."""
-        templates = self._templates
-        others = [*self._momenta, *self._powers, *self._counts, templates.momentum, templates.power, templates.visits]
-        return {**self.network.state_dict(), **{f"optimizer.{n}": tensor for n, tensor in enumerate(others)}}
-
-
-class Checkpoints(Protocol):
-    def last(self) -> dict[str, np.ndarray] | None: ...
-
-    def due(self) -> bool: ...
-
-    def keep(self, arrays: dict[str, np.ndarray]) -> None: ...
+        templates = {name: getattr(self._templates, name) for name in ("momentum", "power", "visits")}
+        return self.network.state_dict() | self._adam.state() | templates
 
 
 def train(
@@ -93,15 +76,12 @@ def train(
 
     Each step weighs only the places near its own views against one another, so its cost does not grow with the site.
     """
-    learner, done = Learner(len(places), sampler.grid.sector[1], seed), 0
-    if state := checkpoints.last():
-        done = int(state.pop("steps")[0])
-        for name, tensor in learner.state().items():
-            tensor.copy_(torch.from_numpy(state[name]).view(tensor.shape))
+    learner = Learner(len(places), sampler.grid.sector[1], seed)
+    done = resume(learner.state(), checkpoints)
     for step, images, labels in batches(sampler, chances, places, spacing, range(done, steps), seed, progress):
         learner.step(as_signs(images), *labels, schedule(step, steps))
         if checkpoints.due():
-            checkpoints.keep({"steps": np.array([step + 1])} | {k: v.numpy() for k, v in learner.state().items()})
+            keep(learner.state(), step + 1, checkpoints)
     return learner.network.eval()
 
 

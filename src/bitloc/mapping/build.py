@@ -7,11 +7,11 @@ from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bitloc.engine.devices import require_device
+from bitloc.engine.devices import DEVICES, require_device
 from bitloc.errors import BitlocError
 from bitloc.geometry.scan import Scan, as_scan
 from bitloc.geometry.trajectory import Trajectory
@@ -19,6 +19,9 @@ from bitloc.io.drives import Drive, as_drive
 from bitloc.io.maps import is_map_cloud, open_map
 from bitloc.io.poses import drive_poses
 from bitloc.io.scans import read_scan
+from bitloc.learning.paper import team
+from bitloc.learning.paper.metrics import MetricsLog
+from bitloc.learning.paper.recipes import RECIPES
 from bitloc.mapping import sensors
 from bitloc.mapping.calibrate import find_look_alikes, spread_out, spread_over
 from bitloc.mapping.chain import Aids, follow
@@ -26,19 +29,24 @@ from bitloc.mapping.from_cloud import from_cloud
 from bitloc.mapping.from_drives import checked_keyframes, from_drives
 from bitloc.mapping.groundwork import Groundwork
 from bitloc.mapping.journal import Journal, drive_marks, file_marks, open_journal
-from bitloc.mapping.keyframes import keyframes_of
+from bitloc.mapping.keyframes import Keyframe, keyframes_of
 from bitloc.mapping.loops import close_loops
 from bitloc.mapping.self_check import self_check
 from bitloc.mapping.skew import settle_skew
 from bitloc.mapping.survey import survey
 from bitloc.progress import Progress, silent
-from bitloc.site import layout
+from bitloc.site import layout, storage
+from bitloc.site.diffusion_proposer import DiffusionProposer
 from bitloc.site.finder import Finder
 from bitloc.site.proposer import Proposer
 from bitloc.site.site import Site
 from bitloc.tracking.settings import Settings
 
-PRESETS = ("fast", "none")
+if TYPE_CHECKING:
+    from bitloc.mapping.published import Plan
+
+PRESETS = ("fast", "none", *RECIPES)
+TRAINING_LOG = "training.csv"
 
 File = str | os.PathLike[str]
 Source = Drive | File
@@ -49,20 +57,29 @@ def build(
     source: Source | list[Source] | Scan | np.ndarray, poses: Poses | list[Poses] | None = None,
     output: File | None = None, *, preset: str = "fast", sensor: Scan | np.ndarray | File | None = None,
     odometry: Poses | None = None, imu: File | None = None, settings: Settings | None = None, steps: int | None = None,
-    seed: int = 0, device: str = "cpu", progress: Progress = silent,
+    seed: int = 0, device: str = "cpu", progress: Progress = silent, teacher: File | None = None,
+    save_teacher: File | None = None, teacher_weights: File | None = None, labels: File | list[File] | None = None,
 ) -> Site:  # fmt: skip
     """Make a site, and save it to `output` if given. A build that was cut short goes on from what it left there.
 
     The source is drives with their T_map_sensor `poses`; or one drive without, which `odometry` and `imu` may aid; or
     a map cloud, for which `sensor` may be a model's name or a sample scan. With the device "cuda", views are rendered
     and the network is trained on the GPU, and the site returned uses it.
+
+    The last four are for the published presets: a `teacher` that an earlier build saved, or else DINOv2's weights and
+    folders of static labels for the one that is trained.
     """
     check_training(steps, seed)
     if preset not in PRESETS:
         raise BitlocError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
-    require_device(device)
+    if preset not in RECIPES or device not in DEVICES:
+        require_device(device)
     if preset != "none":
         require_training(device)
+    plan = _plan(preset, device, teacher, save_teacher, teacher_weights, labels)
+    # A published network is trained on the device. All else of its site is made, and runs, on the CPU.
+    trains_on, device = device, "cpu" if plan else device
+    folder = None if output is None or (plan and team.rank()) else Path(output)
     sources, aids, trajectory = _as_list(source), Aids(odometry, imu, settings), None
     bare = poses is None and any(isinstance(each, np.ndarray | Scan) or _is_map_file(each) for each in sources)
     if not sources:
@@ -72,13 +89,14 @@ def build(
     if (odometry is not None or imu is not None) and (bare or poses is not None):
         raise BitlocError("Odometry and an IMU only serve to work out a drive's poses. Leave them out.")
 
-    with open_journal(None if output is None else Path(output)) as journal, ThreadPoolExecutor(1) as meanwhile:
+    with open_journal(folder) as journal, ThreadPoolExecutor(1) as meanwhile:
         gpu = meanwhile.submit(_get_gpu_ready, device == "cuda" and preset != "none")
         journal = journal.given(preset == "none")
+        drives, keyframes = [] if bare else [as_drive(each) for each in sources], list[Keyframe]()
+        labelled = plan.labels_of(drives) if plan else {}
         if bare:
             journal, groundwork = _of_map(sources, sensor, journal, progress)
         else:
-            drives = [as_drive(each) for each in sources]
             journal = journal.given(*(mark for drive in drives for mark in drive_marks(drive)))
             if poses is None:
                 trajectory = _worked_out(drives, aids, journal, progress)
@@ -89,10 +107,14 @@ def build(
             groundwork = from_drives(keyframes, preset == "none", journal, progress)
         gpu.result()
         journal = journal.given(steps, seed, device)
+        published, log = None, MetricsLog(folder and folder / storage.WORK / TRAINING_LOG)
+        if plan:
+            published = plan.teach(groundwork, keyframes, labelled, steps, seed, trains_on, journal, log, progress)
         proposer = None if preset == "none" else _network(groundwork, steps, seed, device, journal, progress)
-        site = replace(_finished(groundwork, proposer, seed, journal, progress), trajectory=trajectory)
-        if output is not None:
-            site.save(output)
+        site = replace(_finished(groundwork, proposer, published, seed, journal, progress), trajectory=trajectory)
+        if folder:
+            site.save(folder)
+            log.move_to(folder / TRAINING_LOG)
     return site.on(device)
 
 
@@ -111,6 +133,20 @@ def check_training(steps: int | None, seed: int) -> None:
         raise BitlocError(f"The number of steps must be at least 1, not {steps}.")
     if not 0 <= seed < 1 << 63:
         raise BitlocError(f"The seed must be from 0 to 2**63 - 1, not {seed}.")
+
+
+def _plan(
+    preset: str, device: str, teacher: File | None, save: File | None, weights: File | None, labels: Any
+) -> "Plan | None":
+    if preset not in RECIPES:
+        if teacher or save or weights or labels:
+            raise BitlocError(f"The preset {preset} learns from no teacher. Leave the teacher's options out.")
+        return None
+    from bitloc.mapping.published import Plan
+
+    given, destination = (Path(path) if path else None for path in (teacher, save))
+    folders = [Path(folder) for folder in _as_list(labels or [])]
+    return Plan.checked(preset, RECIPES[preset], device, given, destination, os.fspath(weights or ""), folders)
 
 
 def _as_list(given: Any) -> list:
@@ -192,8 +228,10 @@ def _network(
 
 
 def _finished(
-    groundwork: Groundwork, proposer: Proposer | None, seed: int, journal: Journal, progress: Progress
-) -> Site:
+    groundwork: Groundwork, proposer: Proposer | None, published: DiffusionProposer | None, seed: int,
+    journal: Journal, progress: Progress,
+) -> Site:  # fmt: skip
+    """Look-alikes are always found with the default network. One that missed them would let wrong poses through."""
     renderer = groundwork.renderer
     finder = Finder(renderer.survey.sensor, groundwork.surfaces, renderer.places, proposer, groundwork.calibration)
     calibration = journal.stage(
@@ -204,6 +242,6 @@ def _finished(
         lambda calibration: ({}, layout.calibration_arrays(calibration)),
         lambda _, arrays: layout.calibration_of(arrays),
     )
-    finder = replace(finder, calibration=calibration)
+    finder = replace(finder, calibration=calibration, proposer=published or proposer)
     check = self_check(finder, groundwork, np.arange(len(finder.places.positions)), seed, progress)
     return Site(finder, groundwork.T_map_local, check)

@@ -27,6 +27,7 @@ from bitloc.site.calibration import TABLES, Calibration
 from bitloc.site.check import SelfCheck
 from bitloc.site.finder import Finder
 from bitloc.site.places import Places
+from bitloc.site.proposer import Proposer
 from bitloc.site.sensor import SensorProfile
 from bitloc.site.site import Site
 from bitloc.site.verdict import MIN_POINTS
@@ -73,7 +74,7 @@ def fold_in(
     taught = _near(places.positions, spots, 4 * places.spacing) | (np.arange(len(places.positions)) >= known)
 
     renderer = Renderer(surfaces.fine.grid, places, replace(findings, sensor=sensor), driven, from_route=False)
-    proposer = before.proposer and replace(before.proposer, places=places)
+    proposer = replace(before.proposer, places=places) if isinstance(before.proposer, Proposer) else None
     if proposer and taught.any():
         from bitloc.mapping.teaching import teach_again
 

@@ -20,13 +20,14 @@ T = TypeVar("T")
 Record = tuple[dict[str, Any], Arrays]
 
 CHECKPOINT_EVERY_S = 20.0
+"""Or so many for each second that the last one took to write, if that is more."""
 
 
 class Journal:
     """Each stage is stored under a digest of all that went into it, so other inputs or options never meet it."""
 
     def __init__(self, folder: Path | None, digest: str = ""):
-        self._folder, self._digest, self._kept_at = folder, digest, time.monotonic()
+        self._folder, self._digest, self._kept_at, self._write_s = folder, digest, time.monotonic(), 0.0
 
     def given(self, *inputs: Any) -> "Journal":
         """For the stages that also depend on these arrays, numbers or texts."""
@@ -34,6 +35,11 @@ class Journal:
         for given in inputs:
             digest.update(given.tobytes() if isinstance(given, np.ndarray) else repr(given).encode())
         return Journal(self._folder, digest.hexdigest())
+
+    def within(self, *inputs: Any) -> "Journal":
+        """The same, in a folder of its own, so that several models can each keep a checkpoint."""
+        digest = self.given(*inputs)._digest
+        return Journal(self._folder and self._folder / digest[:16], digest)
 
     def stage(self, name: str, make: Callable[[], T], store: Callable[[T], Record], restore: Callable[..., T]) -> T:
         if record := self._read(name):
@@ -48,11 +54,15 @@ class Journal:
         return record[1] if record else None
 
     def due(self) -> bool:
-        return self._folder is not None and time.monotonic() - self._kept_at >= CHECKPOINT_EVERY_S
+        return self._folder is not None and time.monotonic() - self._kept_at >= CHECKPOINT_EVERY_S * max(
+            1, self._write_s
+        )
 
     def keep(self, arrays: Arrays) -> None:
+        started = time.monotonic()
         self._write("checkpoint", {}, arrays)
         self._kept_at = time.monotonic()
+        self._write_s = self._kept_at - started
 
     def _read(self, name: str) -> Record | None:
         with suppress(BitlocError):  # a stage that is missing or damaged is done again

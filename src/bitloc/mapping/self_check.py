@@ -55,7 +55,8 @@ def self_check(finder: Finder, groundwork: Groundwork, places: np.ndarray, seed:
 def _try_scan(finder: Finder, scan: Scan, T_local_sensor: np.ndarray) -> Trial:
     position = T_local_sensor[:3, 3]
     query = finder.query(scan, hinted(finder, position))
-    estimate, proposals = query.locate()[0], finder.proposals(query.view, 5) if finder.proposer else np.empty((0, 4, 4))
+    estimate, view = query.locate()[0], query.view
+    proposals = view.lifted(finder.proposer.propose(view, 5)[0]) if finder.proposer else np.empty((0, 4, 4))
     errors = np.linalg.norm(proposals[:, :3, 3] - position, axis=1)
     if estimate.T_map_sensor is None:
         return Trial(position, False, False, estimate.reason, errors)

@@ -26,11 +26,8 @@ def teach(
     progress: Progress,
 ) -> Proposer:  # fmt: skip
     """Render views of every place and train on them. The effort follows the site, up to `steps`."""
-    places, count, looks = renderer.places, len(renderer.places.positions), _looks(renderer)
-    steps = _at_most(steps, max(1000 * looks**0.6, 0.7 * count * looks))
-    renders = min(int(max(2 * count * looks**1.3, 2500 * looks**0.6)), max(count, 8 * steps))
-    bank, chances = _bank(renderer, np.arange(renders) % count, recorded, seed, device, progress)
-    sampler = Sampler(bank, bank.fit_grid(), places.spacing / 2, renderer.survey.sensor.all_round)
+    places, steps = renderer.places, _planned_steps(renderer, steps)
+    sampler, chances = sampler_for(renderer, recorded, steps, seed, device, progress)
     lesson = sampler, chances, places.positions, places.spacing, steps, seed, progress
     if device == "cpu":
         network = trainer.train(*lesson, journal)
@@ -39,6 +36,16 @@ def teach(
 
         network = cuda_trainer.train(*lesson)
     return Proposer(sampler.grid, export(network), network.log_temperature.exp().item(), places)
+
+
+def sampler_for(
+    renderer: Renderer, recorded: list[PosedView], steps: int | None, seed: int, device: str, progress: Progress
+) -> tuple[Sampler, np.ndarray]:
+    """Over views of every place, and the chance of drawing each."""
+    count, looks = len(renderer.places.positions), _looks(renderer)
+    renders = min(int(max(2 * count * looks**1.3, 2500 * looks**0.6)), max(count, 8 * _planned_steps(renderer, steps)))
+    bank, chances = _bank(renderer, np.arange(renders) % count, recorded, seed, device, progress)
+    return Sampler(bank, bank.fit_grid(), renderer.places.spacing / 2, renderer.survey.sensor.all_round), chances
 
 
 def teach_again(
@@ -61,6 +68,11 @@ def _looks(renderer: Renderer) -> float:
     """A narrow sensor sees each place in several unrelated ways, and each has to be learned."""
     sensor = renderer.survey.sensor
     return 1.0 if sensor.all_round else min(6.0, 360 / sensor.azimuth_deg)
+
+
+def _planned_steps(renderer: Renderer, limit: int | None) -> int:
+    looks = _looks(renderer)
+    return _at_most(limit, max(1000 * looks**0.6, 0.7 * len(renderer.places.positions) * looks))
 
 
 def _at_most(limit: int | None, planned: float) -> int:

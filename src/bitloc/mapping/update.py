@@ -16,6 +16,7 @@ from bitloc.mapping.placing import place
 from bitloc.mapping.survey import Survey, survey
 from bitloc.progress import Progress, silent
 from bitloc.site import storage
+from bitloc.site.diffusion_proposer import DiffusionProposer
 from bitloc.site.site import Site
 from bitloc.tracking.settings import Settings
 
@@ -36,6 +37,10 @@ def update(
     storage.require_site(folder)
     with storage.reserved(folder):
         old = Site.load(folder)
+        if isinstance(old.finder.proposer, DiffusionProposer):
+            raise BitlocError(
+                "A published network cannot relearn one part of a site. Build the site anew from all its drives."
+            )
         if old.finder.proposer:
             require_training()
         if poses is None:

@@ -15,6 +15,7 @@ from bitloc.site import verdict
 from bitloc.site.calibration import Calibration
 from bitloc.site.candidates import Candidate, Matcher, by_fit
 from bitloc.site.challenge import challenge
+from bitloc.site.diffusion_proposer import DiffusionProposer, RecentViews
 from bitloc.site.estimate import Estimate, State
 from bitloc.site.places import Places
 from bitloc.site.proposer import Proposer
@@ -43,15 +44,16 @@ class Finder:
     sensor: SensorProfile
     surfaces: SurfaceMap
     places: Places
-    proposer: Proposer | None
+    proposer: Proposer | DiffusionProposer | None
     """None in a map-only site, which tries every place of a region instead."""
     calibration: Calibration
 
     def locate(self, scan: Scan, region: Region = EVERYWHERE) -> Estimate:
         return self.query(scan, region).locate()[0]
 
-    def query(self, scan: Scan, region: Region = EVERYWHERE) -> "Query":
+    def query(self, scan: Scan, region: Region = EVERYWHERE, recent: RecentViews | None = None) -> "Query":
         view = self.sensor.view(scan)
+        view = recent.window(view) if recent and isinstance(self.proposer, DiffusionProposer) else view
         return Query(self, scan, view, self.matcher(view), region)
 
     def matcher(self, view: View) -> Matcher:
@@ -61,9 +63,11 @@ class Finder:
         """T_local_level, best first."""
         places = self.places
         allowed = None if region is EVERYWHERE else region.holds(places.positions, 2 * places.spacing)
-        if self.proposer:
+        if isinstance(self.proposer, Proposer):
             return view.lifted(self.proposer.propose(view, count, allowed)[0])
         field, numbers = self.surfaces.field, np.arange(len(places.positions))[allowed].ravel()
+        if self.proposer:
+            numbers = self.proposer.likely_places(view, numbers, count)
         # A window forgives a shift on the plan, but not one in height.
         flattened = places.positions[numbers] * (1, 1, WINDOW / 2)
         numbers = numbers[thin(flattened, field.step * WINDOW / 2, 0.0, np.inf, len(numbers))]

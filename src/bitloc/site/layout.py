@@ -1,24 +1,32 @@
 """Which part of a site goes where in its files."""
 
+import json
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+import zstandard
+from safetensors import SafetensorError
+from safetensors import numpy as safetensors
 from scipy.spatial.transform import Rotation
 
+from bitloc.engine.diffusion import DiffusionModel
 from bitloc.engine.graph import Graph
 from bitloc.geometry.polar import PolarGrid
 from bitloc.geometry.poses import make_pose
+from bitloc.geometry.range_image import PoseCode, RangeGrid
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.registration.bricks import Tiles
 from bitloc.registration.surface_map import Layer, SurfaceMap
 from bitloc.site.calibration import TABLES, Calibration
+from bitloc.site.diffusion_proposer import DiffusionProposer
 from bitloc.site.finder import Finder
 from bitloc.site.places import Places
 from bitloc.site.proposer import Proposer
 from bitloc.site.sensor import SensorProfile
 from bitloc.site.storage import Arrays
 
+_LARGEST_NETWORK = 1 << 30  # bytes
 _CALIBRATION_NUMBERS = ("tolerance", "usual_fit", "usual_conflict")
 
 
@@ -26,7 +34,9 @@ def take_apart(finder: Finder) -> tuple[dict[str, Any], dict[str, Arrays]]:
     description = {"sensor": asdict(finder.sensor)}
     places = place_arrays(finder.places) | calibration_arrays(finder.calibration)
     parts = {"map": surface_arrays(finder.surfaces), "places": places}
-    if finder.proposer:
+    if isinstance(finder.proposer, DiffusionProposer):
+        description["diffusion"], parts["network"] = diffusion_parts(finder.proposer)
+    elif finder.proposer:
         description["network"], parts["network"] = network_parts(finder.proposer)
     return description, parts
 
@@ -34,7 +44,11 @@ def take_apart(finder: Finder) -> tuple[dict[str, Any], dict[str, Arrays]]:
 def put_together(description: dict[str, Any], parts: dict[str, Arrays], threads: int) -> Finder:
     """Raises ValueError where sizes disagree, since the kernels check no bounds."""
     places = places_of(parts["places"])
-    proposer = proposer_of(description["network"], parts["network"], places, threads) if "network" in parts else None
+    proposer: Proposer | DiffusionProposer | None = None
+    if "diffusion" in description:
+        proposer = _diffusion_of(description["diffusion"], parts["network"], places)
+    elif "network" in parts:
+        proposer = proposer_of(description["network"], parts["network"], places, threads)
     sensor, calibration = sensor_of(description["sensor"]), calibration_of(parts["places"])
     return Finder(sensor, surfaces_of(parts["map"]), places, proposer, calibration)
 
@@ -54,6 +68,25 @@ def proposer_of(network: dict[str, Any], weights: Arrays, places: Places, thread
     if outputs != count if rows > 1 else outputs % count:
         raise ValueError("its network and its places differ in size")
     return Proposer(PolarGrid(**_with_tuples(network["image"])), graph, float(network["temperature"]), places, threads)
+
+
+def diffusion_parts(proposer: DiffusionProposer) -> tuple[dict[str, Any], Arrays]:
+    """Compressed, graphs and all: the engine lays the weights out anew, so mapping them would gain nothing."""
+    graphs, weights = proposer.model.to_parts()
+    weights["graphs"] = np.frombuffer(json.dumps(graphs).encode(), np.uint8)
+    packed = zstandard.compress(safetensors.save({name: np.ascontiguousarray(each) for name, each in weights.items()}))
+    return {"image": asdict(proposer.grid), "poses": asdict(proposer.code)}, {"zstd": np.frombuffer(packed, np.uint8)}
+
+
+def _diffusion_of(network: dict[str, Any], arrays: Arrays, places: Places) -> DiffusionProposer:
+    try:
+        if not 0 < zstandard.frame_content_size(arrays["zstd"].data) < _LARGEST_NETWORK:
+            raise ValueError("its network is larger than any preset's")
+        weights = safetensors.load(zstandard.decompress(arrays["zstd"].data))
+    except (zstandard.ZstdError, SafetensorError) as error:
+        raise ValueError(error) from error
+    model = DiffusionModel.from_parts(json.loads(weights["graphs"].tobytes()), weights)
+    return DiffusionProposer(RangeGrid(**network["image"]), PoseCode(**network["poses"]), model, places)
 
 
 def place_arrays(places: Places) -> Arrays:

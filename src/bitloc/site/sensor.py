@@ -1,7 +1,7 @@
 """What a site knows of the sensor that mapped it, and how that turns a raw scan into a levelled view."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +27,10 @@ class View:
     """Of the sensor above the ground in view, or the usual one."""
     lift: float = 0.0
     """How far above the site's places the sensor is, where the site serves any height."""
+    earlier: tuple["View", ...] = ()
+    """The other frames of its window, for a network that takes one."""
+    notes: dict[str, np.ndarray] = field(default_factory=dict)
+    """What such a network has worked out for it already."""
 
     @property
     def T_level_sensor(self) -> np.ndarray:

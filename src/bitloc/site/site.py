@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from bitloc.engine.devices import require_device
+from bitloc.engine.diffusion import FRAMES
 from bitloc.errors import BitlocError
 from bitloc.geometry.poses import checked_pose, invert, transform
 from bitloc.geometry.scan import Scan, as_scan
@@ -17,6 +18,7 @@ from bitloc.io.clouds import check_cloud_destination, write_cloud
 from bitloc.io.trajectories import write_trajectory
 from bitloc.site import layout, storage
 from bitloc.site.check import SelfCheck
+from bitloc.site.diffusion_proposer import DiffusionProposer
 from bitloc.site.estimate import Estimate, Hypothesis
 from bitloc.site.finder import Finder
 from bitloc.site.proposer import Proposer
@@ -59,6 +61,10 @@ class Site:
     def on(self, device: str) -> "Site":
         """The same site with its network on "cpu" or "cuda". Registration runs on the CPU either way."""
         require_device(device)
+        if isinstance(self.finder.proposer, DiffusionProposer):
+            if device != "cpu":
+                raise BitlocError("Only the default preset's network runs on a GPU. Use the device 'cpu'.")
+            return self
         proposer = self.finder.proposer and replace(self.finder.proposer, device=device)
         return replace(self, finder=replace(self.finder, proposer=proposer))
 
@@ -114,9 +120,18 @@ class Site:
     def sensor(self) -> SensorProfile:
         return self.finder.sensor
 
-    def propose(self, scan: Scan | np.ndarray, count: int = 8) -> list[Hypothesis]:
-        """The network's guesses, best first and unverified. A scan with no points in range has none."""
+    def propose(
+        self, scan: Scan | np.ndarray, count: int = 8, earlier: Sequence[Scan | np.ndarray] = ()
+    ) -> list[Hypothesis]:
+        """The network's guesses, best first and unverified. A scan with no points in range has none.
+
+        The published presets take a window: `earlier` holds the scans from four and two before. Others ignore it.
+        """
         count, view = self._possible(count), self.sensor.view(as_scan(scan))
+        if len(earlier) not in (0, FRAMES - 1):
+            raise BitlocError(f"Give {FRAMES - 1} earlier scans or none, not {len(earlier)}.")
+        if len(earlier):
+            view = replace(view, earlier=tuple(self.sensor.view(as_scan(each)) for each in earlier))
         return self._hypotheses(view, *self._proposer.propose(view, count))
 
     def propose_batch(self, scans: Iterable[Scan | np.ndarray], count: int = 8) -> list[list[Hypothesis]]:
@@ -146,7 +161,7 @@ class Site:
         return invert(self.T_map_local) @ T_map_sensor
 
     @property
-    def _proposer(self) -> Proposer:
+    def _proposer(self) -> Proposer | DiffusionProposer:
         if self.finder.proposer is None:
             raise BitlocError("A map-only site has no network to propose with. Build it with another preset.")
         return self.finder.proposer

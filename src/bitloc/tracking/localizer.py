@@ -8,8 +8,10 @@ from bitloc.geometry.scan import Scan, as_scan
 from bitloc.registration.steps import apart
 from bitloc.site import verdict
 from bitloc.site.candidates import DISTINCT_M, Candidate
+from bitloc.site.diffusion_proposer import RecentViews
 from bitloc.site.estimate import Estimate, State
 from bitloc.site.finder import Query
+from bitloc.site.proposer import Proposer
 from bitloc.site.region import EVERYWHERE, Region
 from bitloc.site.site import Near, Site
 from bitloc.tracking.base import Tracker
@@ -42,7 +44,8 @@ class Localizer(Tracker):
         site = site.mounted(self.settings.T_base_sensor)
         self.site, self._finder, self._calibration = site, site.finder, site.finder.calibration
         self._hypotheses = Hypotheses(self._calibration, site.sensor.scale, site.sensor.all_round)
-        self._watchdog = Watchdog(site.finder.proposer) if site.finder.proposer else None
+        self._watchdog = Watchdog(site.finder.proposer) if isinstance(site.finder.proposer, Proposer) else None
+        self._recent = RecentViews()
         self._usual_fit, self._coasted = 0.0, 0
         self._most_conflict = self._calibration.usual_conflict + _EXTRA_CONFLICT
         self._learned: Motion | None = None
@@ -61,7 +64,7 @@ class Localizer(Tracker):
     def update(self, scan: Scan | np.ndarray, odometry: np.ndarray | None = None, near: Near | None = None) -> Estimate:
         """`odometry` is T_odom_sensor at the scan's stamp. `near`, as in `Site.locate`, narrows any search."""
         scan, region = as_scan(scan), self._vicinity() if near is None else self.site.region(near)
-        interval, query = self._senses.advance(scan.stamp, odometry), self._finder.query(scan, region)
+        interval, query = self._senses.advance(scan.stamp, odometry), self._finder.query(scan, region, self._recent)
         frame = Frame(query.matcher.sample.points, query.matcher.sample.phases, query.view.R_level_sensor)
         for track in [self._track] if self._track else [hypothesis.track for hypothesis in self._hypotheses.carried]:
             track.predict(interval)

@@ -1,0 +1,1 @@
+"""The BiLoc paper's experiments: its protocols, ablations and diagnostics."""
