@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import timeit
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import bitloc
+from benchmarks.distilling import distilled
 from benchmarks.sites import Place
 from benchmarks.tables import table
 from bitloc.engine.diffusion import FRAMES, POSE_SIZE
@@ -61,14 +63,18 @@ def opened(where, size, journal, steps=None, device="cpu"):
     return study.Study(data, course, journal, RECIPES["bhvit" if size == FULL else "bhvit-small"])
 
 
-def default_errors(where, seed):
+def default_site(where, seed):
+    if not (folder := where.folder / f"site-{seed}").joinpath("site.json").exists():
+        bitloc.build(*where.drive("map"), folder, seed=seed)
+    return bitloc.Site.load(folder)
+
+
+def default_errors(where, site, name, seed):
     """Of the default preset's first hypothesis, on the frames that the others are scored on."""
-    site, (drive, truth) = where.folder / f"site-{seed}", where.drive("query")
-    if not (site / "site.json").exists():
-        bitloc.build(*where.drive("map"), site, seed=seed)
-    found = np.array([each[0].T_map_sensor for each in bitloc.Site.load(site).propose_batch(drive, 1)])
+    drive, truth = where.drive("query")
+    found = np.array([each[0].T_map_sensor for each in site.propose_batch(drive, 1)])
     metres, degrees = pose_difference(found[4:], truth.poses[4:])
-    return {"model": "fast", "seed": seed, "position_m": metres.mean(), "angle_deg": degrees.mean()}
+    return {"model": name, "seed": seed, "position_m": metres.mean(), "angle_deg": degrees.mean()}
 
 
 def accuracy(where, args):
@@ -78,9 +84,24 @@ def accuracy(where, args):
             recipes = {name: RECIPES[name + "-small" * (not args.full)]}
             rows += work.compare(recipes, 1 if name == "diffloc" else args.seeds)
             print(where.name, study.summary(rows).splitlines()[-1], flush=True)
-    rows += [default_errors(where, seed) for seed in range(args.seeds * ("fast" in args.presets))]
+    rows += [
+        default_errors(where, default_site(where, seed), "fast", seed)
+        for seed in range(args.seeds * ("fast" in args.presets))
+    ]
     print(f"\n## {where.name}\n\n{study.summary(rows)}")
     print({name: [round(float(r["position_m"]), 1) for r in rows if r["model"] == name] for name in args.presets})
+
+
+def guided(where, args):
+    """The default preset with and without BiLoc's objective, on the same samples."""
+    with study.open_folder(where.folder / "study") as journal:
+        work, site, rows = opened(where, SMALL, journal), default_site(where, 0), []
+        for seed, teacher in product(range(args.seeds), (None, work.teacher)):
+            taught = replace(
+                site, finder=replace(site.finder, proposer=distilled(site, work.course.lessons, teacher, seed))
+            )
+            rows.append(default_errors(where, taught, "fast, guided" if teacher else "fast", seed))
+    print(f"\n## {where.name}\n\n{study.summary(rows)}")
 
 
 def operations(graph):
@@ -142,7 +163,7 @@ def runtime(where):
             work = opened(where, size, journal, 4 if size == FULL else None)
             work = replace(work, course=replace(work.course, log=MetricsLog(Path(scratch) / "log")))
             lessons, trial = work.course.lessons, work.material.tests["query"]
-            recipe = replace(work.base, batch=2) if size == FULL else RECIPES["biloc-small"]
+            recipe = work.base if size == FULL else RECIPES["biloc-small"]
             trained = work.model("biloc", recipe, 0)
         agreements.append({"Preset": "biloc" + suffix} | agreement(trained, trial, lessons.code))
         images = np.array([trial.image(n) for n in trial.windows[0]])
@@ -156,7 +177,7 @@ def runtime(where):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("accuracy", "runtime"))
+    parser.add_argument("part", choices=("accuracy", "guided", "runtime"))
     parser.add_argument("--sites", nargs="+", choices=("nclt", "town"), default=["nclt", "town"])
     parser.add_argument("--presets", nargs="+", default=[*NAMES, "fast"])
     parser.add_argument("--seed", type=int, default=505, help="of the simulated town")
@@ -175,7 +196,7 @@ def main():
                 runtime(places[0])
         else:
             for where in places:
-                accuracy(where, args)
+                (accuracy if args.part == "accuracy" else guided)(where, args)
 
 
 if __name__ == "__main__":

@@ -24,11 +24,11 @@ class Labels:
 
     def static(self, index: int, points: int) -> np.ndarray:
         file = self.files[index]
-        with reading(file):
+        with reading(file, EOFError):
             if file.suffix.lower() == ".label":
                 values = np.isin(np.fromfile(file, "<u4") & 0xFFFF, _STATIC_CLASSES)  # the upper half is the instance
             else:
-                values = np.load(file, allow_pickle=False).ravel()
+                values = np.ravel(np.load(file, allow_pickle=False))
             if len(values) != points or not np.isin(values, (0, 1)).all():
                 raise BitlocError(
                     f"it must hold a label for each of the scan's {points:,} valid points (in .npy, 0 or 1), "

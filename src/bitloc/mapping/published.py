@@ -90,7 +90,7 @@ class Plan:
         journal = journal.given(self.marks, [file_marks(each.files) for each in labels.values()])
 
         if teacher is None and (recipe.auxiliary or not recipe.binary):
-            own = recipe.teacher(self.dinov2 is not None)
+            own = course.fitted(recipe.teacher(self.dinov2 is not None))
             teacher = Teacher(
                 train("the teacher", own, course, seed, journal.within(own), dinov2=self.dinov2), lessons.grid, bounds
             )
@@ -98,6 +98,7 @@ class Plan:
                 teacher.save(self.save_teacher)
         model = teacher.model if teacher else None
         if recipe.binary or model is None:
+            recipe = course.fitted(recipe)
             model = train(self.name, recipe, course, seed, journal.within(recipe), model)
         return DiffusionProposer(lessons.grid, lessons.code, export(model), places)
 

@@ -59,7 +59,7 @@ class Study:
 
     def model(self, name: str, recipe: Recipe, seed: int, diagnose: bool = False) -> PoseDiffusion:
         dinov2 = None if recipe.binary else self.dinov2
-        recipe = self.material.adapted(recipe.teacher(True) if dinov2 else recipe)
+        recipe = self.course.fitted(self.material.adapted(recipe.teacher(True) if dinov2 else recipe))
         teacher, start = self.teacher if recipe.auxiliary else None, (recipe.auxiliary or dinov2) and self.dinov2
         checkpoints = self.journal.given(*self.material.marks).within(recipe, seed, self.course.steps, diagnose, start)
         return train(f"{name}, seed {seed}", recipe, self.course, seed, checkpoints, teacher, dinov2, diagnose)

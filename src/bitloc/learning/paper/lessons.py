@@ -38,6 +38,11 @@ class Trial:
     windows: np.ndarray
     """(M, FRAMES) frame numbers."""
 
+    def at_most(self, count: int) -> "Trial":
+        windows = self.windows[:: -(-len(self.windows) // count)]
+        frames = np.unique(windows)
+        return Trial(lambda n: self.image(frames[n]), self.poses[frames], np.searchsorted(frames, windows))
+
 
 class Lessons(Protocol):
     grid: RangeGrid
@@ -71,7 +76,7 @@ class ViewLessons:
     def __init__(self, sampler: Sampler, chances: np.ndarray, grid: RangeGrid, static: StaticCells, lifts: np.ndarray):
         """`lifts` say how far above its pose each view was taken."""
         bank = sampler.bank
-        self.grid, self.code, self._sampler, self._static = grid, PoseCode.fitted(bank.poses[:, :3, 3]), sampler, static
+        self.grid, self.code, self.sampler, self._static = grid, PoseCode.fitted(bank.poses[:, :3, 3]), sampler, static
         self._seen_from = bank.poses @ make_pose(np.eye(3)[None].repeat(len(bank), 0), np.outer(lifts, (0, 0, 1)))
         held = np.arange(len(bank))[:: max(VALIDATION_EVERY, len(bank) // _MOST_VALIDATED)]
         self._views = np.delete(np.arange(len(bank)), held)
@@ -79,20 +84,20 @@ class ViewLessons:
             chances[self._views] / chances[self._views].sum(),
             KDTree(bank.poses[self._views, :3, 3]),
         )
-        self.windows = len(self._views)
+        self.windows, self.chances = len(self._views), chances
         alone = np.arange(len(held))[:, None].repeat(FRAMES, 1)
         self.validation = Trial(cache(lambda n: grid.project(bank.cloud(held[n]))[0]), bank.poses[held], alone)
 
     def draw(self, count: int, rng: np.random.Generator, labelled: bool = False) -> Batch:
         """A window is three views along a straight line, each turned its own way. Some are one view repeated."""
-        bank, last = self._sampler.bank, rng.choice(self._views, count, p=self._chances)
+        bank, last = self.sampler.bank, rng.choice(self._views, count, p=self._chances)
         strides = yaw_rotation(rng.uniform(0, 2 * np.pi, count))[:, :, 0] * rng.uniform(
             0, _LONGEST_STRIDE_M, (count, 1)
         )
         line = bank.poses[last, None, :3, 3] + strides[:, None] * np.arange(FRAMES)[::-1, None]
         views = self._views[self._tree.query(line)[1]].ravel()
-        changes, frames = self._sampler.vary(views, rng)[0], []
-        for n, cloud in enumerate(self._sampler.clouds(changes)):
+        changes, frames = self.sampler.vary(views, rng)[0], []
+        for n, cloud in enumerate(self.sampler.clouds(changes)):
             image, winners = self.grid.project(cloud)
             static = np.zeros(len(winners) * labelled, bool)
             if labelled:

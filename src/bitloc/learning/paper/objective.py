@@ -12,6 +12,7 @@ from bitloc.learning.paper.model import PoseDiffusion
 from bitloc.learning.paper.recipes import Auxiliary
 
 _MASKED_SHARE, _LOG_WEIGHT = 0.6, 1e-3
+_TAUGHT_AT_ONCE = 4  # windows; the full-size stem takes 100 MB a frame
 _ENTROPY, _ITERATIONS = 0.05, 20
 
 
@@ -101,7 +102,7 @@ class Objective(nn.Module):
         (teacher,), settings = self._teacher, self._settings
         assert teacher is not None
         with torch.no_grad():
-            wanted = teacher.to(images.device).features(images)
+            wanted = torch.cat([teacher.to(images.device).features(part) for part in images.split(_TAUGHT_AT_ONCE)])
         with torch.autocast(images.device.type, enabled=False):  # angles near zero need float32
             features, wanted, codes = (x.flatten(0, 1).float() for x in (features, wanted, codes))
             alike = representation_loss(features, wanted, self.log_variance, settings.representation)

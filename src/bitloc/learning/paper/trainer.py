@@ -2,7 +2,8 @@
 
 import atexit
 import math
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,20 +12,22 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from bitloc.errors import BitlocError
+from bitloc.errors import BitlocError, BitlocWarning
 from bitloc.learning.paper import team
 from bitloc.learning.paper.lessons import Lessons
 from bitloc.learning.paper.metrics import COLUMNS, LOSSES, MetricsLog
 from bitloc.learning.paper.mismatch import gradient_mismatch
 from bitloc.learning.paper.model import PoseDiffusion
 from bitloc.learning.paper.objective import Objective
-from bitloc.learning.paper.recipes import Recipe
+from bitloc.learning.paper.recipes import FULL, Recipe
 from bitloc.learning.paper.trials import errors
 from bitloc.learning.stepping import Adam, Checkpoints, keep, resume
 from bitloc.progress import Progress, tracked
 
 _WARM_UP, _DECAY, _LONGEST_GRADIENT = 5 / 200, 0.01, 1.0
 _MOST_VALIDATIONS, _STEPS_BETWEEN = 100, 250
+_CPU_BYTES, _WINDOW_BYTES = 3e9, {False: 1.4e9, True: 0.3e9}  # a full-size window in training, by whether it is 1-bit
+_FEWEST_VALIDATED = 8
 _VALIDATION = COLUMNS.index("validation_m")
 
 
@@ -38,6 +41,21 @@ class Course:
     steps: int | None = None
     """At most."""
     device: str = "cpu"
+
+    def fitted(self, recipe: Recipe) -> Recipe:
+        """With a smaller batch if the device has no room for its own. The epochs stay, so the steps grow."""
+        device = device_of(self.device)
+        # Mixed precision saves about a third.
+        room = 1.2 * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _CPU_BYTES
+        most = max(1, int(room / _WINDOW_BYTES[recipe.binary])) * team.size()
+        if recipe.size != FULL or recipe.batch <= most:
+            return recipe
+        remedy = (
+            "several GPUs" if device.type == "cuda" else "a GPU, or a preset that ends in -small: a CPU takes weeks"
+        )
+        message = f"Training {recipe.encoder} in batches of {most} windows, not {recipe.batch}. Use {remedy}."
+        warnings.warn(message, BitlocWarning, stacklevel=2)
+        return replace(recipe, batch=most)
 
 
 def schedule(step: int, steps: int) -> float:
@@ -146,9 +164,8 @@ class _Run:
         if team.size() > 1:  # so that all judge, and end with, the same model
             for buffer in self.model.buffers():
                 distributed.broadcast(buffer, 0)
-        metres, degrees = (
-            each.mean() for each in errors(self.model.eval(), self._lessons.validation, self._lessons.code)
-        )
+        trial = self._lessons.validation.at_most(max(_FEWEST_VALIDATED, self._steps * self._recipe.batch // 4))
+        metres, degrees = (each.mean() for each in errors(self.model.eval(), trial, self._lessons.code))
         mismatch = gradient_mismatch(self._objective, self._lessons) if diagnose else [math.nan] * 3
         if not (self.history[:row, _VALIDATION] < metres).any():
             for name, tensor in self.model.state_dict().items():

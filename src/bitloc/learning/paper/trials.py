@@ -12,7 +12,7 @@ from bitloc.jit import FEW_THREADS, thread_map
 from bitloc.learning.paper.lessons import Trial
 from bitloc.learning.paper.model import PoseDiffusion
 
-_FRAMES_AT_ONCE, _WINDOWS_AT_ONCE = 32, 1024
+_FRAMES_AT_ONCE, _WINDOWS_AT_ONCE = 16, 1024
 
 
 @torch.no_grad()
