@@ -123,7 +123,7 @@ def test_case_30_rates_that_contradict_the_scans_are_named_and_left_out(walk, tm
 
 
 def test_case_30_slow_turns_in_degrees_are_found_out_by_the_scans(walk, tmp_path, monkeypatch):
-    monkeypatch.setattr("bitloc.io.imu._FASTEST_TURN", np.inf)
+    monkeypatch.setattr("bitloc.io.imu.FASTEST_TURN", np.inf)
     np.savetxt(tmp_path / "imu.csv", walk.imu * np.repeat([1, 180 / np.pi, 1], [1, 3, 3]), delimiter=",")
     _, said = follow(tmp_path, walk.clouds(), imu=tmp_path / "imu.csv")
     assert len(said) == 1 and "match the scans as deg/s" in said[0] and walk.error(tmp_path / "run") < 0.15

@@ -1,6 +1,7 @@
 """How kernels are compiled, and how several of them share the cores."""
 
 import os
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,7 +9,11 @@ from functools import cache
 from typing import Any, TypeVar
 
 import numba
+from numba.core import event
 from numba.extending import intrinsic
+
+from bitloc.errors import BitlocWarning
+from bitloc.progress import on_compile
 
 F = TypeVar("F", bound=Callable[..., Any])
 A = TypeVar("A")
@@ -23,7 +28,33 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"nsz", "arcp", "
 
 def kernel(function: F) -> F:
     """Compile on first use, cache on disk, and release the GIL."""
-    return numba.njit(cache=True, **_OPTIONS)(function)
+    try:
+        compiled = numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # Numba can write neither beside the source nor in the user's cache folder
+        _say_uncached()
+        compiled = numba.njit(**_OPTIONS)(function)
+    _kernels.add(compiled)
+    return compiled
+
+
+@cache
+def _say_uncached() -> None:
+    message = "No folder can hold the compiled kernels, so each start is slow. Set NUMBA_CACHE_DIR to a writable one."
+    warnings.warn(message, BitlocWarning, stacklevel=3)
+
+
+class _Announcer(event.Listener):
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"] in _kernels:
+            for listener in on_compile:
+                listener()
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+_kernels: set[Any] = set()
+event.register("numba:compile", _Announcer())
 
 
 def inline(function: F) -> F:

@@ -9,6 +9,10 @@ Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the units done and the stage's total."""
 
 
+on_compile: list[Callable[[], None]] = []
+"""Called whenever a kernel has to be compiled because no cache holds it."""
+
+
 def silent(stage: str, done: int, total: int) -> None:
     """Report nothing."""
 

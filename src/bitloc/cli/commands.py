@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from bitloc.io.recording import Recording
+    from bitloc.site.site import Site
     from bitloc.tracking.settings import Settings
 
 
@@ -32,10 +33,13 @@ def demo(args: Namespace) -> None:
         site, evaluation = bitloc.run_demo(args.output, args.seed, args.length, args.steps, progress, args.device)
     print(f"{site.check}\n\nAnother day, the opposite lane, each scan on its own:\n{evaluation}")
     print(f"\nThe drives, the site and the run are in {args.output}.")
+    _point_to_report(f"{args.output}/site")
+    _point_to_report(f"{args.output}/run")
 
 
 def build(args: Namespace) -> None:
     from bitloc.io.maps import is_map_cloud
+    from bitloc.report.reports import add_site_report
 
     sources = [path if not args.poses and is_map_cloud(path) else open_drive(path, args) for path in args.source]
     with shown_progress() as progress:
@@ -44,41 +48,103 @@ def build(args: Namespace) -> None:
             imu=args.imu, settings=_settings(args), steps=args.steps, seed=args.seed, device=args.device,
             progress=progress,
         )  # fmt: skip
+    add_site_report(site, args.output)
     print(f"{site}\nSaved the site to {args.output}.")
+    _point_to_report(args.output)
 
 
 def update(args: Namespace) -> None:
+    from bitloc.report.reports import add_site_report
+
     drive = open_drive(args.drive, args)
     with shown_progress() as progress:
         done = bitloc.update(
             args.site, drive, args.poses, initial_pose=_initial_pose(args), odometry=args.odometry, imu=args.imu,
             settings=_settings(args), steps=args.steps, seed=args.seed, progress=progress,
         )  # fmt: skip
+    add_site_report(done.site, args.site)
     print(f"{done}\n{done.site.check}\nUpdated the site {args.site}.")
+    _point_to_report(args.site)
 
 
 def export(args: Namespace) -> None:
-    bitloc.Site.load(args.site).export(args.output)
-    print(f"Saved {args.output}.")
+    from bitloc.report.replay import export_run
+
+    if (Path(args.folder) / "scans.csv").is_file():
+        export_run(args.folder, args.output, bitloc.Site.load(args.site) if args.site else None)
+        print(f"Saved {args.output}" + ("." if args.site else ", with no map: --site adds one."))
+    elif args.site or Path(args.output).suffix.lower() == ".mcap":
+        raise bitloc.BitlocError(f"{args.folder} is not a run, and --site and .mcap files are for runs. Give a run.")
+    else:
+        bitloc.Site.load(args.folder).export(args.output)
+        print(f"Saved {args.output}.")
+
+
+def report(args: Namespace) -> None:
+    from bitloc.report.reports import write_report
+
+    print(f"Saved {write_report(args.folder, args.reference, args.output, args.topic)}.")
 
 
 def localize(args: Namespace) -> None:
+    from bitloc.io.poses import read_poses
+    from bitloc.report.reports import write_report
+
     drive, start = open_drive(args.drive, args), _initial_pose(args)
+    reference = read_poses(args.reference, drive) if args.reference else None
+    _check_mcap(args)
     with shown_progress() as progress:
+        site = bitloc.Site.load(args.site, args.device)
         outcomes = bitloc.localize(
-            bitloc.Site.load(args.site, args.device), drive, args.output, progress, independent=args.independent,
-            initial_pose=start, odometry=args.odometry, imu=args.imu, gnss=args.gnss, settings=_settings(args),
+            site, drive, args.output, progress, independent=args.independent, initial_pose=start,
+            odometry=args.odometry, imu=args.imu, gnss=args.gnss, settings=_settings(args),
         )  # fmt: skip
-    _summarize(outcomes, args.output)
+    _finish(outcomes, args, site)
+    if reference is not None:
+        print(bitloc.evaluate(args.output, reference))
+        write_report(args.output, reference)
 
 
 def odometry(args: Namespace) -> None:
     drive = open_drive(args.drive, args)
+    _check_mcap(args)
     with shown_progress() as progress:
         outcomes = bitloc.run_odometry(
             drive, args.output, progress, odometry=args.odometry, imu=args.imu, settings=_settings(args)
         )
+    _finish(outcomes, args, None)
+
+
+def ros(args: Namespace) -> None:
+    from bitloc.cli.ros import run
+
+    run(args)
+
+
+def _check_mcap(args: Namespace) -> None:
+    """Before the run, whose folder may be the file's own and not be there yet."""
+    if args.mcap:
+        from bitloc.report.replay import check_mcap_destination
+
+        folder = Path(args.mcap).parent
+        is_to_come = not folder.exists() and folder.resolve() == Path(args.output).resolve()
+        if not (is_to_come and Path(args.mcap).suffix == ".mcap"):
+            check_mcap_destination(args.mcap)
+
+
+def _finish(outcomes: Counter[str], args: Namespace, site: "Site | None") -> None:
     _summarize(outcomes, args.output)
+    _point_to_report(args.output)
+    if args.mcap:
+        from bitloc.report.replay import export_run
+
+        export_run(args.output, args.mcap, site)
+        print(f"Saved {args.mcap}.")
+
+
+def _point_to_report(folder: str) -> None:
+    if (page := Path(folder) / "report.html").is_file():
+        print(f"Report: {page}")
 
 
 def _initial_pose(args: Namespace) -> "np.ndarray | None":
@@ -89,12 +155,10 @@ def _initial_pose(args: Namespace) -> "np.ndarray | None":
 
 
 def _settings(args: Namespace) -> "Settings":
-    from bitloc.io.matrices import read_pose
+    from bitloc.cli.config import settings_from
+    from bitloc.report.mountings import with_mountings
 
-    mounts = {"T_base_sensor": read_pose(Path(args.mounting))} if args.mounting else {}
-    if args.imu_mounting:
-        mounts["R_imu_lidar"] = read_pose(Path(args.imu_mounting))[:3, :3]
-    return bitloc.Settings(**mounts)
+    return with_mountings(settings_from(args), args.mounting, args.imu_mounting)
 
 
 def _summarize(outcomes: Counter[str], output: str) -> None:

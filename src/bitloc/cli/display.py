@@ -31,10 +31,10 @@ class _LogLines:
 
 @contextmanager
 def shown_progress() -> Iterator[Progress]:
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or Console(stderr=True).is_dumb_terminal:
         yield _LogLines()
         return
-    columns = (bars.TextColumn("{task.description}"), bars.BarColumn(), bars.MofNCompleteColumn())
+    columns = (bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.MofNCompleteColumn())
     with bars.Progress(
         *columns, bars.TimeRemainingColumn(elapsed_when_finished=True), console=Console(stderr=True)
     ) as display:
@@ -43,6 +43,6 @@ def shown_progress() -> Iterator[Progress]:
         def update(stage: str, done: int, total: int) -> None:
             if stage not in tasks:
                 tasks[stage] = display.add_task(stage, total=total)
-            display.update(tasks[stage], completed=done)
+            display.update(tasks[stage], completed=done, total=total)
 
         yield update

@@ -5,9 +5,20 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
+from pathlib import Path
 
+from bitloc.cli.interrupts import plain_interrupts
 from bitloc.errors import BitlocError
+from bitloc.progress import on_compile
+
+_TOUR = """examples:
+  bitloc demo                                 try it on a simulated town
+  bitloc inspect monday.mcap                  see what a recording holds
+  bitloc build monday.mcap -o site            map a place
+  bitloc localize site tuesday.mcap -o run    then open run/report.html
+  bitloc ros site                             localize live
+
+`bitloc COMMAND --help` has each command's options and examples."""
 
 
 def _add_drive_options(command: argparse.ArgumentParser) -> None:
@@ -16,26 +27,52 @@ def _add_drive_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--deskewed", action="store_true", help="the scans are corrected for motion already")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version  # it takes longer to import than all else that `--help` needs
+
+        print(f"bitloc {version('bitloc')}")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="bitloc", description="LiDAR localization from one scan, on one CPU core.")
-    parser.add_argument("--version", action="version", version=f"bitloc {version('bitloc')}")
+    """Each command runs the function of its name in `commands`. Any option added here can be set in a TOML file."""
+    layout = argparse.RawDescriptionHelpFormatter
+    about = "LiDAR localization from one scan, on one CPU core."
+    parser = argparse.ArgumentParser(prog="bitloc", description=about, epilog=_TOUR, formatter_class=layout)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parser.set_defaults(commands=commands.choices)
 
-    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, epilog=f"Example: bitloc {name} {example}")
+    def command(name: str, summary: str, *examples: str) -> argparse.ArgumentParser:
+        epilog = "examples:\n" + "\n".join(f"  bitloc {name} {example}" for example in examples)
+        added = commands.add_parser(name, help=summary, description=summary, epilog=epilog, formatter_class=layout)
+        added.add_argument("--config", metavar="FILE", help="a TOML file of options and settings")
+        added.set_defaults(settings={})
+        return added
 
-    demo = command("demo", "Simulate a town and a second drive, then build, localize and evaluate.", "-o demo")
+    demo = command(
+        "demo", "Simulate a town and a second drive, then build, localize and evaluate.", "-o demo", "--length 100"
+    )
     demo.add_argument("-o", "--output", default="bitloc-demo", metavar="DIR", help="default: %(default)s")
     demo.add_argument(
         "--length", type=float, default=400.0, metavar="METRES", help="of the route; default: %(default)s"
     )
 
-    inspect = command("inspect", "Say what a file holds, what looks wrong, and what to run next.", "drive.mcap")
+    inspect = command(
+        "inspect", "Say what a file holds, what looks wrong, and what to run next.", "drive.mcap", "site --json"
+    )
     inspect.add_argument("path", metavar="PATH", help="a scan, map cloud, drive, bag, trajectory, IMU log, run or site")
     _add_drive_options(inspect)
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
 
-    build = command("build", "Make a site from a drive or a map cloud.", "drive.mcap -o site")
+    build = command(
+        "build",
+        "Make a site from a drive or a map cloud.",
+        "drive.mcap -o site",
+        "drive/scans --poses poses.tum -o site",
+        "map.pcd --preset none -o site",
+    )
     build.add_argument("source", nargs="+", metavar="SOURCE", help="a drive, or a map: PCD, PLY, LAS, LAZ or Autoware")
     build.add_argument(
         "--poses", nargs="+", metavar="FILE_OR_TOPIC", help="of the LiDAR, for each drive; default: work them out"
@@ -57,17 +94,41 @@ def _parser() -> argparse.ArgumentParser:
         trains.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
 
     export = command(
-        "export", "Write a site's map as a cloud, or the poses that its build worked out.", "site -o map.pcd"
+        "export", "Write a site's map or poses, or a run as MCAP, for other tools.", "site -o map.pcd",
+        "run --site site -o run.mcap",
+    )  # fmt: skip
+    export.add_argument("folder", metavar="SITE_OR_RUN", help="made by `bitloc build`, `localize` or `odometry`")
+    export.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="FILE",
+        help="of a site: .pcd, .ply, .las, .laz or .tum; of a run: .mcap",
     )
-    export.add_argument("site", metavar="SITE", help="a folder made by `bitloc build`")
-    export.add_argument("-o", "--output", required=True, metavar="FILE", help=".pcd, .ply, .las, .laz or .tum")
+    export.add_argument("--site", metavar="SITE", help="for a run: put this site's map in the MCAP file")
 
-    localize = command("localize", "Track a drive on a site, from a cold start.", "site drive/scans -o run")
+    report = command(
+        "report", "Write the HTML report of a run or a site again.", "run --reference truth.tum", "site -o site.html"
+    )
+    report.add_argument("folder", metavar="RUN_OR_SITE", help="made by `bitloc localize`, `odometry` or `build`")
+    report.add_argument("--reference", metavar="REFERENCE", help="true poses, as for `evaluate`; adds the errors")
+    report.add_argument("--topic", metavar="NAME", help="the LiDAR, if the reference is a bag that has several")
+    report.add_argument("-o", "--output", metavar="FILE", help="default: report.html in that folder")
+
+    localize = command(
+        "localize",
+        "Track a drive on a site, from a cold start.",
+        "site drive.mcap -o run",
+        "site drive.mcap -o run --imu /imu/data --odometry /wheel/odom",
+        "site drive/scans -o run --reference truth.tum --mcap run.mcap",
+    )
     localize.add_argument("site", metavar="SITE", help="a folder made by `bitloc build`")
     odometry = command("odometry", "Follow a drive with no map.", "drive/scans -o run --imu imu.csv")
     for follows in (localize, odometry):
         follows.add_argument("drive", metavar="DRIVE", help="a bag, a data set's folder, a folder of scans, or a scan")
         follows.add_argument("-o", "--output", required=True, metavar="RUN", help="a new folder, or a run to replace")
+        follows.add_argument("--mcap", metavar="FILE", help="also write the run for Foxglove, RViz or `ros2 bag play`")
+    localize.add_argument("--reference", metavar="FILE_OR_TOPIC", help="true poses; used only to report the errors")
     for follows in (localize, odometry, build, update):
         _add_drive_options(follows)
         follows.add_argument("--odometry", metavar="FILE_OR_TOPIC", help="a trajectory from the wheels, or a TF frame")
@@ -79,7 +140,23 @@ def _parser() -> argparse.ArgumentParser:
             "--initial-pose", nargs=4, type=float, metavar=("X", "Y", "Z", "YAW_DEG"), help="roughly; it is checked"
         )
     localize.add_argument("--gnss", metavar="FILE", help="CSV: stamp,x,y,radius in the map's frame; narrows searches")
-    for runs_network in (demo, build, localize):
+
+    ros = command(
+        "ros", "Localize live, as a ROS 2 node.", "site", "site --topic /ouster/points --imu /ouster/imu",
+        "site --ros-args -p base_frame:=base_footprint -p use_sim_time:=true",
+    )  # fmt: skip
+    ros.add_argument("site", nargs="?", metavar="SITE", help="a folder made by `bitloc build`")
+    ros.add_argument("--topic", metavar="NAME", help="PointCloud2 or Livox CustomMsg; default: the only such topic")
+    ros.add_argument("--deskewed", action="store_true", help="the scans are corrected for motion already")
+    ros.add_argument("--odometry", metavar="TOPIC", help="nav_msgs/Odometry; default: from /tf, if it is there")
+    ros.add_argument("--mounting", metavar="FILE", help="T_base_sensor; default: from /tf_static")
+    ros.add_argument("--imu", metavar="TOPIC", help="sensor_msgs/Imu")
+    ros.add_argument("--imu-mounting", metavar="FILE", help="T_imu_sensor; default: from /tf_static")
+    ros.add_argument("--calibration", metavar="FILE", help="of the IMU, from `bitloc calibrate`")
+    ros.add_argument("--initial-pose", nargs=4, type=float, metavar=("X", "Y", "Z", "YAW_DEG"), help="of the base")
+    ros.add_argument("--share", action="store_true", help="print the folder of the launch and RViz files, and exit")
+    ros.set_defaults(parameters={})
+    for runs_network in (demo, build, localize, ros):
         runs_network.add_argument(
             "--device", choices=("cpu", "cuda"), default="cpu", help="of the network; default: %(default)s"
         )
@@ -105,8 +182,13 @@ def _parser() -> argparse.ArgumentParser:
     register.add_argument("--threads", type=int, default=1, metavar="N", help="default: %(default)s")
     register.add_argument("--json", action="store_true", help="print one JSON object")
 
-    evaluate = command("evaluate", "Compare a run or a trajectory with a reference.", "run drive/poses.tum")
-    evaluate.add_argument("run", metavar="RUN_OR_TRAJECTORY")
+    evaluate = command(
+        "evaluate",
+        "Compare a run or a trajectory with a reference.",
+        "run drive/poses.tum",
+        "run drive.mcap:/ground_truth --json",
+    )
+    evaluate.add_argument("run", metavar="RUN_OR_TRAJECTORY", help="the poses to judge")
     evaluate.add_argument(
         "reference", metavar="REFERENCE", help="in the same frame: a pose file, a data set's folder, or BAG:TOPIC"
     )
@@ -115,18 +197,38 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _arguments(argv: list[str]) -> argparse.Namespace:
+    """All that follows `--ros-args` is for ROS."""
+    ours = argv[: argv.index("--ros-args")] if argv[:1] == ["ros"] and "--ros-args" in argv else argv
+    parser, early = _parser(), argparse.ArgumentParser(prog="bitloc", add_help=False, allow_abbrev=False)
+    early.add_argument("--config")
+    commands = parser.get_default("commands")
+    if (config := early.parse_known_args(ours)[0].config) and ours[0] in commands:
+        from bitloc.cli.config import apply_config
+
+        apply_config(Path(config), commands, ours[0])
+    args = parser.parse_args(ours or ["--help"])
+    if args.config != config:
+        commands[args.command].error("write --config in full")
+    args.ros_args = argv[len(ours) :]
+    return args
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
     said: set[str] = set()
 
-    def show_once(message: Warning | str, *_: object, **__: object) -> None:
-        if str(message) not in said:
-            said.add(str(message))
-            print(f"Warning: {message}", file=sys.stderr)
+    def say_once(words: str) -> None:
+        if words not in said:
+            said.add(words)
+            print(words, file=sys.stderr, flush=True)
 
+    on_compile.append(
+        lambda: say_once("Compiling kernels for this machine. That can take a minute, and happens once.")
+    )
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = show_once
+        with plain_interrupts(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say_once(f"Warning: {message}")
+            args = _arguments(list(sys.argv[1:] if argv is None else argv))
             getattr(import_module("bitloc.cli.commands"), args.command)(args)
     except (BitlocError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -134,4 +236,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+    finally:
+        on_compile.pop()
     return 0

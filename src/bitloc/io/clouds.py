@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bitloc.errors import BitlocError
 from bitloc.geometry.scan import Scan
+from bitloc.io.drafts import drafted
 
 _WRITERS = {".pcd": "pcd", ".ply": "ply", ".las": "las", ".laz": "las"}  # the module that has write_<suffix>
 
@@ -21,10 +22,6 @@ def check_cloud_destination(path: Path, *inputs: Path) -> None:
 def write_cloud(path: Path, scan: Scan) -> None:
     """An earlier file of that name stays whole until the new one is complete."""
     check_cloud_destination(path)
-    draft = path.with_name(f".{path.name}.new")
     suffix = path.suffix.lower()
-    try:
+    with drafted(path) as draft:
         getattr(import_module(f"bitloc.io.{_WRITERS[suffix]}"), f"write_{suffix[1:]}")(draft, scan)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ _IMU_COLUMNS = [
 _HINT_COLUMNS = ["x|east.*", "y|north.*", "r|radius.*"]
 _DEGREES_A_SECOND = re.compile(r"(deg(rees?)?|°)[ _/]*(per[ _])?s(ec(ond)?)?(?![a-z])|dps|[xyz][ _(\[]+(deg|°)")
 _GRAVITY = 9.80665
-_FASTEST_TURN = 15.0  # rad/s: a log that is often above this is in degrees
+FASTEST_TURN = 15.0  # rad/s: a log that is often above this is in degrees
 
 
 def read_imu(path: str | os.PathLike[str]) -> np.ndarray:
@@ -34,7 +34,7 @@ def settled_imu(source: object, samples: np.ndarray, in_degrees: bool = False) -
     """In order of time, in rad/s and m/s², with a warning for each unit that had to change."""
     samples = _by_time(source, samples)
     turning, pull = np.linalg.norm(samples[:, 1:].reshape(-1, 2, 3), axis=2).T
-    if in_degrees or np.percentile(turning, 99) > _FASTEST_TURN:
+    if in_degrees or np.percentile(turning, 99) > FASTEST_TURN:
         warnings.warn(f"The rates in {source} were taken as deg/s.", BitlocWarning, stacklevel=2)
         samples[:, 1:4] = np.radians(samples[:, 1:4])
     if abs(np.median(pull) - 1) < 0.25:

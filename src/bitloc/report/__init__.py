@@ -1,1 +1,1 @@
-"""Runs on disk, and their evaluation against a reference."""
+"""Runs on disk, their evaluation, reports and exports, and describing any file."""

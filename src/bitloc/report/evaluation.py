@@ -9,7 +9,7 @@ from bitloc.errors import BitlocError
 from bitloc.geometry.poses import pose_difference
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.poses import Given, read_poses
-from bitloc.report.runs import read_run
+from bitloc.report.run_files import Run
 
 RIGHT_M, RIGHT_DEG, WRONG_M = 0.5, 5.0, 2.0
 _MAX_GAP_S = 0.25  # over a longer one, an interpolated reference is no longer good to centimetres
@@ -55,8 +55,27 @@ class Evaluation:
         return "\n".join(lines)
 
 
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """For each scan, the reference's pose and the errors in metres and degrees; NaN where there is none."""
+
+    true: np.ndarray
+    distance: np.ndarray
+    angle: np.ndarray
+
+    def summary(self) -> Evaluation:
+        scans, found = int(np.isfinite(self.true[:, 0, 0]).sum()), np.isfinite(self.distance)
+        errors = self.distance[found], self.angle[found]
+        right, wrong = (int(flags.sum()) for flags in _judged(*errors))
+        spreads = map(Spread.of, errors)
+        return Evaluation(scans, len(found) - scans, int(found.sum()), right, wrong, right / scans, *spreads)
+
+
 def right_and_wrong(estimated: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    distance, angle = pose_difference(estimated, true)
+    return _judged(*pose_difference(estimated, true))
+
+
+def _judged(distance: np.ndarray, angle: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return (distance <= RIGHT_M) & (angle <= RIGHT_DEG), distance > WRONG_M
 
 
@@ -66,10 +85,13 @@ def evaluate(run: Given, reference: Given, topic: str | None = None) -> Evaluati
     Poses with no stamps pair by order. `topic` chooses the LiDAR if the reference is a bag with several.
     """
     if not isinstance(run, Trajectory) and Path(run).is_dir():
-        (stamps, poses, stamps_assumed), by_order = read_run(Path(run)), False
-    else:
-        trajectory = read_poses(run, topic=topic)
-        stamps, poses, stamps_assumed, by_order = trajectory.stamps, trajectory.poses, False, trajectory.stamps_assumed
+        return compare(Run(Path(run)), reference, topic).summary()
+    return compare(read_poses(run, topic=topic), reference, topic).summary()
+
+
+def compare(run: Run | Trajectory, reference: Given, topic: str | None = None) -> Comparison:
+    stamps, stamps_assumed = run.stamps, isinstance(run, Run) and run.about.stamps_assumed
+    by_order = isinstance(run, Trajectory) and run.stamps_assumed
     reference = read_poses(reference, topic=topic)
     if by_order or reference.stamps_assumed:
         if len(stamps) != len(reference):
@@ -91,8 +113,5 @@ def evaluate(run: Given, reference: Given, topic: str | None = None) -> Evaluati
             f"The run goes from {stamps.min():.3f} to {stamps.max():.3f} s, "
             f"the reference from {reference.stamps[0]:.3f} to {reference.stamps[-1]:.3f} s. {remedy}."
         )
-    found = paired & np.isfinite(poses[:, 0, 0])
-    right, wrong = (int(flags.sum()) for flags in right_and_wrong(poses[found], true[found]))
-    spreads = map(Spread.of, pose_difference(poses[found], true[found]))
-    scans = int(paired.sum())
-    return Evaluation(scans, len(stamps) - scans, int(found.sum()), right, wrong, right / scans, *spreads)
+    true[~paired] = np.nan
+    return Comparison(true, *pose_difference(run.poses, true))

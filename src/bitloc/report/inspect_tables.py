@@ -9,7 +9,7 @@ from bitloc.io.imu import is_imu_log, read_imu
 from bitloc.io.tables import read_table
 from bitloc.io.trajectories import read_described
 from bitloc.report.findings import Inspection, command, rounded, timing
-from bitloc.report.runs import read_run
+from bitloc.report.run_files import Run
 
 _FASTEST = 70.0  # m/s
 
@@ -51,8 +51,14 @@ def _describe_imu(path: Path) -> Inspection:
 
 
 def describe_run(path: Path) -> Inspection:
-    poses = read_run(path)[1]
+    poses = Run(path).poses
     found = int(np.isfinite(poses[:, 0, 0]).sum())
     problems = [f"{len(poses) - found} scans have no pose; scans.csv says why."] if found < len(poses) else []
     facts = {"scans": len(poses), "with_a_pose": found}
-    return Inspection("run", str(path), facts, problems, [command("evaluate", path, "REFERENCE")])
+    return Inspection(
+        "run",
+        str(path),
+        facts,
+        problems,
+        [command("evaluate", path, "REFERENCE"), command("report", path, "--reference", "REFERENCE")],
+    )

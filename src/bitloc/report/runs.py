@@ -1,37 +1,39 @@
-"""A run's folder: `poses.tum`, `scans.csv`, and `run.json`, which marks the folder as ours."""
+"""Following a whole drive, and saving the run."""
 
 import csv
-import json
 import os
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from bitloc.errors import BitlocError, BitlocWarning
-from bitloc.geometry.poses import make_pose
 from bitloc.geometry.scan import Scan
 from bitloc.geometry.trajectory import Trajectory
+from bitloc.io.bags.drive import BagDrive
+from bitloc.io.drafts import is_marked
 from bitloc.io.drives import Drive, as_drive
 from bitloc.io.recording import Recording
-from bitloc.io.tables import read_text
-from bitloc.io.trajectories import pose_cells, tum_line
+from bitloc.io.trajectories import tum_line
 from bitloc.progress import Progress, silent, tracked
+from bitloc.report import plan
+from bitloc.report.html import page
+from bitloc.report.reports import add_run_report
+from bitloc.report.run_files import COLUMNS, FORMAT, MARKER, TABLE, About, row_of
 
-if TYPE_CHECKING:  # evaluating a run needs no kernels
+if TYPE_CHECKING:
     from bitloc.site.estimate import Estimate
     from bitloc.site.site import Site
     from bitloc.tracking.settings import Settings
 
 File = str | os.PathLike[str]
-_POSE_COLUMNS = ("x", "y", "z", "qx", "qy", "qz", "qw")
-COLUMNS = ("index", "stamp", "state", *_POSE_COLUMNS, "fit", "rival_fit", "milliseconds", "reason", "deviation", "weak")
-_FORMAT = "bitloc-run"
+_STAGES = {"tracking": "Tracking", "independent": "Localizing", "odometry": "Following"}
 UNREADABLE = "the scan could not be read"
 EMPTY, _FEW_POINTS = "the scan is empty or nearly so", 60
 _UNTIMED = (
@@ -63,10 +65,10 @@ def localize(
         site = site.mounted(mounting)  # a site that has seen its sensor knows better than TF
     if not independent:
         feed = Feed(Localizer(site, initial_pose, settings), drive, odometry, imu, gnss)
-        return _write_run(drive, Path(output), feed, "Tracking", progress)
+        return _write_run(drive, Path(output), feed, "tracking", site, progress)
     if any(given is not None for given in (initial_pose, odometry, imu, gnss)):
         raise BitlocError("Independent scans use no initial pose, odometry, IMU or GNSS. Leave out one or the other.")
-    return _write_run(drive, Path(output), lambda _, scan: site.locate(scan), "Localizing", progress)
+    return _write_run(drive, Path(output), lambda _, scan: site.locate(scan), "independent", site, progress)
 
 
 def run_odometry(
@@ -78,19 +80,20 @@ def run_odometry(
     from bitloc.tracking.odometry import Odometry
 
     drive = as_drive(drive)
-    return _write_run(drive, Path(output), Feed(Odometry(settings), drive, odometry, imu), "Following", progress)
+    return _write_run(drive, Path(output), Feed(Odometry(settings), drive, odometry, imu), "odometry", None, progress)
 
 
 def _write_run(
-    drive: Drive, folder: Path, estimator: Callable[[int, Scan], "Estimate"], stage: str, progress: Progress
-) -> Counter[str]:
-    marker = folder / "run.json"
-    check_free(folder, marker.is_file() and _FORMAT.encode() in marker.read_bytes(), "a bitloc run")
-    folder.mkdir(parents=True, exist_ok=True)
-    marker.write_text(json.dumps({"format": _FORMAT, "stamps_assumed": drive.stamps_assumed}))
+    drive: Drive, folder: Path, estimator: Callable[[int, Scan], "Estimate"], mode: str, site: "Site | None",
+    progress: Progress,
+) -> Counter[str]:  # fmt: skip
+    _begin(drive, folder, mode)
+    if site is not None:
+        plan.Plan.of_site(site).save(folder)
+    stage, sketch = _STAGES[mode], plan.Sketch(len(drive))
     outcomes: Counter[str] = Counter()
     unreadable, empty, settled = 0, 0, drive.deskewed
-    with (folder / "poses.tum").open("w", 1) as poses, (folder / "scans.csv").open("w", 1, newline="") as table:
+    with (folder / "poses.tum").open("w", 1) as poses, (folder / TABLE).open("w", 1, newline="") as table:
         rows = csv.writer(table, lineterminator="\n")
         rows.writerow(COLUMNS)
         for index, stamp in enumerate(tracked(drive.stamps.tolist(), len(drive), stage, progress)):
@@ -106,22 +109,13 @@ def _write_run(
                 warnings.warn(_UNTIMED, BitlocWarning, stacklevel=2)
             start = time.perf_counter()
             estimate = estimator(index, scan)
-            evidence = f"{estimate.fit:.3f}", f"{estimate.rival_fit:.3f}", f"{1e3 * (time.perf_counter() - start):.2f}"
+            seconds = time.perf_counter() - start
             pose, reason = estimate.T_map_sensor, reason or estimate.reason or EMPTY * (len(scan) < _FEW_POINTS)
-            rows.writerow(
-                [
-                    index,
-                    f"{stamp:.6f}",
-                    estimate.state,
-                    *([""] * 7 if pose is None else pose_cells(pose)),
-                    *evidence,
-                    reason,
-                    "" if estimate.covariance is None else f"{np.sqrt(np.trace(estimate.covariance[:3, :3])):.3f}",
-                    len(estimate.weak),
-                ]
-            )
+            rows.writerow(row_of(index, stamp, estimate, seconds, reason))
             if pose is not None:
                 poses.write(tum_line(stamp, pose))
+                if site is None:
+                    sketch.add(index, scan.points, pose)
             outcomes[reason if pose is None else estimate.state.value] += 1
             unreadable += reason == UNREADABLE
     if unreadable == len(drive):
@@ -130,35 +124,27 @@ def _write_run(
         raise BitlocError(
             f"All {empty} scans are empty or nearly so. Check the topic, and that the sensor was running."
         )
+    if sketched := sketch.plan():
+        sketched.save(folder)
+    add_run_report(folder)
     return outcomes
+
+
+def _begin(drive: Drive, folder: Path, mode: str) -> None:
+    """Claim the folder, and clear what would pass for this run's if it were cut short."""
+    marker = folder / MARKER
+    check_free(folder, marker.is_file() and FORMAT.encode() in marker.read_bytes(), "a bitloc run")
+    folder.mkdir(parents=True, exist_ok=True)
+    about = About(drive.stamps_assumed, mode, str(drive.path) if isinstance(drive, Recording) else "")
+    if isinstance(drive, BagDrive):
+        with suppress(BitlocError):  # its first message may be damaged
+            about = replace(about, topic=drive.topic.name, frame=drive.frame)
+    about.save(folder)
+    for name, mark in ((page.FILE, page.MARK), (plan.FILE, plan.MARK)):
+        if is_marked(folder / name, mark):
+            (folder / name).unlink()
 
 
 def check_free(folder: Path, is_ours: bool, kind: str) -> None:
     if folder.exists() and not is_ours and (folder.is_file() or any(folder.iterdir())):
         raise BitlocError(f"{folder} is not an empty folder or {kind}, so it was left alone. Give -o a new folder.")
-
-
-def read_run(folder: Path) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Every scan's stamp and pose (NaN where it has none), and whether the stamps were only assumed."""
-    table, marker = folder / "scans.csv", folder / "run.json"
-    if not table.is_file():
-        raise BitlocError(
-            f"{folder} is not a run: it has no scans.csv. Give the folder that `bitloc localize` wrote, or a TUM file."
-        )
-    try:
-        rows = csv.DictReader(read_text(table).splitlines())
-        values = np.array(
-            [[float(row["stamp"]), *(float(row[name] or "nan") for name in _POSE_COLUMNS)] for row in rows]
-        ).reshape(-1, 8)
-        found = np.isfinite(values).all(axis=1)
-        poses = np.full((len(values), 4, 4), np.nan)
-        if found.any():
-            poses[found] = make_pose(Rotation.from_quat(values[found, 4:]).as_matrix(), values[found, 1:4])
-        stamps_assumed = marker.is_file() and bool(json.loads(read_text(marker))["stamps_assumed"])
-    except (ValueError, KeyError, TypeError, csv.Error) as error:
-        raise BitlocError(
-            f"The run {folder} is not as bitloc wrote it ({error}). Localize again, or give its poses.tum."
-        ) from error
-    if not len(values):
-        raise BitlocError(f"The run {folder} holds no scans. Localize again.")
-    return values[:, 0], poses, stamps_assumed

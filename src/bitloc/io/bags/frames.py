@@ -41,11 +41,8 @@ class Frames:
 
     def mounting(self, base: str, sensor: str) -> np.ndarray | None:
         """T_base_sensor, if fixed links join the two. The far larger `/tf` is read only if `/tf_static` does not."""
-        path = _path(self._static, base, sensor)
-        path = _path(self.tree, base, sensor) if path is None else path
-        if path is None or any(len(motion) > 1 for motion, _ in path):
-            return None
-        return _compose(path, np.zeros(1))[0][0]
+        found = fixed_mounting(self._static, base, sensor)
+        return fixed_mounting(self.tree, base, sensor) if found is None else found
 
     def trajectory(self, world: str, sensor: str) -> Trajectory:
         """T_world_sensor at the stamps of the busiest link between them."""
@@ -65,7 +62,7 @@ class Frames:
 
     def worlds(self, sensor: str) -> list[str]:
         """The frames above the sensor's that it moves in, outermost first."""
-        links = [self.tree[frame] for frame in _ancestors(self.tree, sensor)[:-1]]
+        links = [self.tree[frame] for frame in ancestors(self.tree, sensor)[:-1]]
         first = next((at for at, link in enumerate(links) if len(link.motion) > 1), len(links))
         return [link.parent for link in reversed(links[first:])]
 
@@ -106,7 +103,14 @@ def trajectory_of(rows: np.ndarray) -> Trajectory | None:
     return Trajectory(stamps, make_pose(Rotation.from_quat(rows[first, 4:]).as_matrix(), rows[first, 1:4]))
 
 
-def _ancestors(tree: Tree, frame: str) -> list[str]:
+def fixed_mounting(tree: Tree, base: str, sensor: str) -> np.ndarray | None:
+    path = _path(tree, base, sensor)
+    if path is None or any(len(motion) > 1 for motion, _ in path):
+        return None
+    return _compose(path, np.zeros(1))[0][0]
+
+
+def ancestors(tree: Tree, frame: str) -> list[str]:
     line = [frame]
     while line[-1] in tree and tree[line[-1]].parent not in line:
         line.append(tree[line[-1]].parent)
@@ -115,7 +119,7 @@ def _ancestors(tree: Tree, frame: str) -> list[str]:
 
 def _path(tree: Tree, start: str, end: str) -> list[tuple[Trajectory, bool]] | None:
     """The links from one frame to another, each with whether it is crossed from child to parent."""
-    up, down = _ancestors(tree, start), _ancestors(tree, end)
+    up, down = ancestors(tree, start), ancestors(tree, end)
     if (fork := next((frame for frame in up if frame in down), None)) is None:
         return None
     climbed, descended = up[: up.index(fork)], down[: down.index(fork)][::-1]

@@ -24,7 +24,7 @@ TF_TYPES = ("tf2_msgs/TFMessage", "tf/tfMessage")
 def deserialize(raw: bytes | memoryview, type: str, encoding: str) -> Any:
     from rosbags.serde import SerdeError
 
-    store, name = _types(_checked(encoding)), (TF_TYPES[0] if type in TF_TYPES else type).replace("/", "/msg/")
+    store, name = typestore(_checked(encoding)), (TF_TYPES[0] if type in TF_TYPES else type).replace("/", "/msg/")
     try:
         return (store.deserialize_ros1 if encoding == "ros1" else store.deserialize_cdr)(memoryview(raw), name)
     except (SerdeError, AssertionError) as error:
@@ -36,9 +36,14 @@ def byte_order(raw: bytes | memoryview, encoding: str) -> str:
 
 
 def header_stamp(raw: bytes | memoryview, encoding: str) -> float:
+    seconds, nanoseconds = divmod(header_stamp_ns(raw, encoding), 10**9)
+    return seconds + nanoseconds / 1e9
+
+
+def header_stamp_ns(raw: bytes | memoryview, encoding: str) -> int:
     """It follows four bytes in either encoding: a sequence number, or CDR's preamble."""
     seconds, nanoseconds = struct.unpack_from(byte_order(raw, encoding) + "II", raw, 4)
-    return seconds + nanoseconds / 1e9
+    return seconds * 10**9 + nanoseconds
 
 
 def header_frame(raw: bytes | memoryview, encoding: str) -> tuple[str, int]:
@@ -62,7 +67,7 @@ def _checked(encoding: str) -> str:
 
 
 @cache
-def _types(encoding: str) -> "Typestore":
+def typestore(encoding: str) -> "Typestore":
     from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
     if encoding == "cdr":

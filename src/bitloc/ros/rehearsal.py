@@ -1,0 +1,43 @@
+"""Running every kernel that live messages will need, so that no scan waits for a compiler."""
+
+from itertools import product
+
+import numpy as np
+
+from bitloc.geometry.poses import invert, transform
+from bitloc.geometry.scan import Scan
+from bitloc.io.bags import messages, outgoing
+from bitloc.io.fields import scan_from_fields
+from bitloc.site.site import Site
+from bitloc.tracking.localizer import Localizer
+
+_POINTS = 6000
+_READ = (messages.POINT_CLOUD, *messages.IMU_TYPES, outgoing.POSE, outgoing.ODOMETRY, outgoing.TF)
+
+
+def rehearse(site: Site, points: np.ndarray) -> None:
+    """`points` are the site's."""
+    for type in _READ:
+        messages.typestore("cdr").get_msgdef(outgoing.full_name(type))  # generates its reader and its writer
+    # The reader is compiled for each mix of field types. These are the ones that drivers use.
+    for shine, clock in product((None, "f4", "u1"), (None, "f4", "f8", "u4")):
+        kinds = {"x": "f4", "y": "f4", "z": "f4", "intensity": shine, "t": clock}
+        table = np.ones(300, [(name, kind) for name, kind in kinds.items() if kind])
+        if clock:
+            table["t"] = np.arange(300)
+        table.flags.writeable = False  # as in a message
+        scan_from_fields({name: table[name] for name in table.dtype.names or ()}, 0.0)
+
+    # The map around a mapped pose serves as a scan: to be found, followed, missed, and left behind.
+    poses, rng = site.finder.calibration.poses, np.random.default_rng(0)
+    pose = site.T_map_local @ poses[len(poses) // 2]
+    near = transform(invert(pose), points[abs(points - pose[:3, 3]).max(axis=1) < 2 * site.sensor.scale])
+    seen = rng.permutation(near)[:_POINTS] @ site.sensor.R_mount_sensor
+    pose[:3, :3] = pose[:3, :3] @ site.sensor.R_mount_sensor
+    localizer = Localizer(site, pose)
+    for number, cloud in enumerate((seen, seen, seen, seen[:0], seen, seen * 0.7, seen * 0.7, seen)):
+        stamp = 0.1 * number
+        for tick in range(5):
+            localizer.add_imu(stamp + 0.02 * tick, (0, 0, 0), (0, 0, 9.8))
+        localizer.update(Scan(cloud, None, rng.uniform(0, 0.1, len(cloud)), stamp), np.eye(4) if number > 1 else None)
+        localizer.predict(stamp + 0.1)
