@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -52,12 +52,13 @@ def settings_from(args: argparse.Namespace) -> Any:
     from bitloc.tracking.settings import Settings
 
     _check_names(args.config, "setting", args.settings, [entry.name for entry in fields(Settings)])
-    try:
-        if flags := [key for key, value in args.settings.items() if isinstance(value, bool)]:
-            raise BitlocError(f"The setting {flags[0]} must be a number.")
-        return Settings(**args.settings)
-    except (ValueError, TypeError) as error:
-        raise BitlocError(f"{args.config}: {error}") from error
+    settings = Settings()
+    for key, value in args.settings.items():
+        try:
+            settings = replace(settings, **{key: str(value) if isinstance(value, bool) else value})  # true is no number
+        except (ValueError, TypeError) as error:
+            raise BitlocError(f"{args.config}, {key} under [settings]: {error}") from error
+    return settings
 
 
 def _options(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:

@@ -12,11 +12,11 @@ from bitloc.errors import BitlocError
 from bitloc.progress import on_compile
 
 _TOUR = """examples:
-  bitloc demo                                 try it on a simulated town
-  bitloc inspect monday.mcap                  see what a recording holds
-  bitloc build monday.mcap -o site            map a place
-  bitloc localize site tuesday.mcap -o run    then open run/report.html
-  bitloc ros site                             localize live
+  bitloc demo                                 # try it on a simulated town
+  bitloc inspect monday.mcap                  # see what a recording holds
+  bitloc build monday.mcap -o site            # map a place
+  bitloc localize site tuesday.mcap -o run    # then open run/report.html
+  bitloc ros site                             # localize live
 
 `bitloc COMMAND --help` has each command's options and examples."""
 
@@ -222,9 +222,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             said.add(words)
             print(words, file=sys.stderr, flush=True)
 
-    on_compile.append(
-        lambda: say_once("Compiling kernels for this machine. That can take a minute, and happens once.")
-    )
+    on_compile.append(lambda: say_once("Compiling kernels for this machine. That can take a minute, and happens once."))
     try:
         with plain_interrupts(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say_once(f"Warning: {message}")

@@ -13,6 +13,7 @@ OK, WARN, ERROR, STALE = range(4)
 _LEVELS = {State.TRACKING: OK, State.DEGRADED: WARN, State.COASTING: WARN, State.SEARCHING: ERROR}
 _LASTS_S = 5.0  # a problem that has not come again for so long is over
 _RECENT = 20  # scans
+LARGE_SCANS = "Fast DDS loses large scans unless it is given large_scans.xml, from `bitloc ros --share`"
 
 
 class Health:
@@ -20,7 +21,7 @@ class Health:
         self._scan_timeout, self._warn, self._clock = scan_timeout, warn, clock
         self._problems: dict[str, tuple[float, str]] = {}
         self._mentioned: set[str] = set()
-        self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT)
+        self._recent: deque[tuple[float, float, float]] = deque(maxlen=_RECENT)
         self._scans, self._estimate = 0, Estimate(State.SEARCHING)
         self.awaited = "no scan has come yet"
         """Said until the first scan."""
@@ -37,15 +38,21 @@ class Health:
             self._mentioned.add(words)
             self._warn(words)
 
-    def scan_done(self, estimate: Estimate, seconds: float) -> None:
+    def scan_done(self, stamp: float, estimate: Estimate, seconds: float) -> None:
         self._scans, self._estimate = self._scans + 1, estimate
-        self._recent.append((self._clock(), seconds))
+        self._recent.append((self._clock(), seconds, stamp))
 
     def status(self) -> tuple[int, str, dict[str, str]]:
         """The level, the message and the values."""
         now, estimate = self._clock(), self._estimate
+        times, latencies, stamps = np.reshape(self._recent, (-1, 3)).T
+        silence = now - times[-1] if len(times) else math.inf
+        if len(stamps) == _RECENT and silence <= self._scan_timeout:
+            steps = np.diff(stamps)
+            if np.mean(steps > 1.8 * (usual := np.percentile(steps, 20))) > 0.25 and usual > 0:
+                cause = "They come faster than they are localized" if np.median(latencies) > usual else LARGE_SCANS
+                self.problem("missed", f"Many scans are missed. {cause}.")
         problems = [words for since, words in self._problems.values() if now - since <= _LASTS_S]
-        silence = now - self._recent[-1][0] if self._recent else math.inf
         if silence > self._scan_timeout:
             level, state = STALE, "no scans"
             summary = f"no scan for {silence:.1f} s" if self._recent else self.awaited
@@ -54,7 +61,6 @@ class Health:
             summary = f"{state}: {estimate.reason}" if estimate.reason else state
         values = {"state": state, "scans": str(self._scans)}
         if level != STALE:
-            times, latencies = np.array(self._recent).T
             covariance = estimate.covariance
             values |= {
                 "inlier_share": f"{estimate.fit:.3f}",

@@ -1,7 +1,9 @@
 """The rclpy node. It keeps to calls that Humble has, and passes messages to and from the relay still serialized:
 rclpy would take longer to build their Python objects than bitloc takes to track a scan."""
 
+import ctypes
 import gc
+import platform
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -22,7 +24,7 @@ from bitloc.errors import BitlocError
 from bitloc.io.bags import outgoing
 from bitloc.io.bags.messages import CLOUD_TYPES, IMU_TYPES, POINT_CLOUD
 from bitloc.report.mountings import with_mountings
-from bitloc.ros.health import STALE, Health
+from bitloc.ros.health import LARGE_SCANS, STALE, Health
 from bitloc.ros.parameters import Parameters
 from bitloc.ros.rehearsal import rehearse
 from bitloc.ros.relay import Relay
@@ -30,6 +32,7 @@ from bitloc.site.site import Site
 from bitloc.tracking.settings import Settings
 
 _TICK_S = 1.0
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in malloc.h
 _LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 
 
@@ -167,7 +170,7 @@ class LocalizerNode(Node):
             return None
         topic = wanted or listed
         reliability = ReliabilityPolicy.RELIABLE if self._given.reliable else ReliabilityPolicy.BEST_EFFORT
-        self._health.awaited = f"no scan has come on {topic} yet"
+        self._health.awaited = f"no scan has come on {topic} yet. {LARGE_SCANS}"
         return self._listen("scan", offered[topic], topic, QoSProfile(depth=1, reliability=reliability))  # the newest
 
     def _now_ns(self) -> int:
@@ -183,8 +186,7 @@ def spin(site: Site, parameters: Parameters, settings: Settings, ros_args: Seque
     try:
         node, executor = LocalizerNode(site, parameters, settings), SingleThreadedExecutor()
         executor.add_node(node)
-        gc.collect()
-        gc.freeze()  # a full collection of Numba's objects would last longer than a scan
+        _steady_memory()
         executor.spin()
     except (KeyboardInterrupt, ExternalShutdownException):
         pass
@@ -193,6 +195,17 @@ def spin(site: Site, parameters: Parameters, settings: Settings, ros_args: Seque
             raise
     finally:
         rclpy.try_shutdown()
+
+
+def _steady_memory() -> None:
+    """A full collection of Numba's objects would last longer than a scan. And glibc would hand each large scan's
+    buffers back to the system, to fault them in again for the next at several times the cost of reading it."""
+    gc.collect()
+    gc.freeze()
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def _ros_type(name: str, kind: str = "msg") -> Any:

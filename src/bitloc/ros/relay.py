@@ -105,7 +105,7 @@ class Relay:
         estimate = self.localizer.update(self._scan(arrival), aid)
         if estimate.T_map_sensor is not None:
             self._announce(arrival.stamp_ns, estimate, T_odom_body)
-        self._health.scan_done(estimate, time.perf_counter() - arrival.time)
+        self._health.scan_done(stamp, estimate, time.perf_counter() - arrival.time)
 
     @contextmanager
     def _reported(self, source: str) -> Iterator[None]:

@@ -118,7 +118,9 @@ def _findings(run: Run, evaluation: Evaluation | None, wrong: int, seconds: np.n
             f"{_length(evaluation.position_m.median)} and the worst {_length(evaluation.position_m.worst)}."
         )
     if evaluation and evaluation.wrong > wrong:
-        lines.append(f"Of those far off, {evaluation.wrong - wrong:,} were not tracking, and lay within three deviations.")
+        lines.append(
+            f"Of those far off, {evaluation.wrong - wrong:,} were not tracking, and lay within three deviations."
+        )
     if evaluation and evaluation.unpaired:
         lines.append(f"The reference does not cover {counted(evaluation.unpaired, 'scan')}.")
     if mode != "independent" and run.found.any() and (first := int(run.found.argmax())):
