@@ -1,6 +1,6 @@
 """Time writing and opening the report of a long run, and `bitloc --help`.
 
-Run it as `python -m benchmarks.report`, with the `dev` extra and Chromium. The run is made up, with every state in it.
+Run it as `python -m benchmarks.report`, with Chromium on PATH. The run is made up, with every state in it.
 """
 
 import argparse
@@ -19,7 +19,8 @@ from bitloc.report.reports import write_report
 from tests.runs import long_states, write_run
 
 ZOOM = """async () => {
-    const [start, end] = timelines.layout.xaxis.range, drawn = new Promise(done => timelines.once("plotly_restyle", done));
+    const [start, end] = timelines.layout.xaxis.range;
+    const drawn = new Promise(done => timelines.once("plotly_restyle", done));
     Plotly.relayout(timelines, {"xaxis.range": [start, (start + end) / 2]});
     await drawn;
     await new Promise(requestAnimationFrame);

@@ -18,6 +18,12 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def no_compile_notice(monkeypatch):
+    """What a command prints must not depend on which test was the first to need a kernel."""
+    monkeypatch.setattr("bitloc.jit.on_compile", [])
+
+
 @pytest.fixture(scope="session")
 def data():
     folder = Path(os.environ.get("BITLOC_DATA", "BITLOC_DATA is not set"))

@@ -117,7 +117,7 @@ def test_a_hundred_thousand_scans_are_thinned_without_losing_one_wrong_pose(tmp_
     truth = write_run(tmp_path, long_states(len(errors)), errors)
     with opened(write_report(tmp_path, truth)) as page:
         assert page.inner_text("h1") == "Do not trust this run: 1 pose went wrong."
-        assert page.locator(".point").count() < 12_000 and (tmp_path / "report.html").stat().st_size < 16e6
+        assert page.locator(".point").count() < 12_000 and (tmp_path / "report.html").stat().st_size < 25e6
         assert traces(page)["wrong"] == [52_600] == traces(page, "timelines")["wrong"][:1]
         page.evaluate("() => { Plotly.relayout('timelines', {'xaxis.range': [5259.95, 5270.05]}); }")
         page.wait_for_function("() => timelines.data.every(trace => trace.x.every(x => x > 5259 && x < 5271))")

@@ -63,7 +63,8 @@ def test_a_settings_file_gives_defaults_and_the_command_line_wins(tmp_path):
     (tmp_path / "mount.txt").write_text("1 2 3 0 0 0 1")
     (config := tmp_path / "robot.toml").write_bytes(
         '\ufefftopic = "/points"\r\nimu = "/imu/data"\r\nmounting = "mount.txt"\r\nseed = 3\r\n'
-        '[localize]\r\noutput = "run"\r\ninitial-pose = [1, 2.5, 0, 90]\r\ndeskewed = true\r\nodometry = "wheels.tum"\r\n'
+        '[localize]\r\noutput = "run"\r\ninitial-pose = [1, 2.5, 0, 90]\r\n'
+        'deskewed = true\r\nodometry = "wheels.tum"\r\n'
         '[ros]\r\nbase_frame = "foot"\r\n[settings]\r\ncoasting_limit = 5\r\n'.encode()
     )
     args = _arguments(["localize", "site", "drive", "--topic", "/rear", f"--config={config}"])
@@ -83,7 +84,8 @@ def test_a_settings_file_gives_defaults_and_the_command_line_wins(tmp_path):
     ("text", "words"),
     [
         ("topic = /points", "not valid TOML"), ("topik = 'a'", "Did you mean topic?"), ("[localise]", "localize"),
-        ("coasting_limit = 3", "under [settings]"), ("deskewed = 'no'", "true or false"), ("device = 'tpu'", "cpu, cuda"),
+        ("coasting_limit = 3", "under [settings]"), ("deskewed = 'no'", "true or false"),
+        ("device = 'tpu'", "cpu, cuda"),
         ("initial_pose = [1, 2]", "a list of 4"), ("[localize]\nsteps = 3", "no option of [localize]"),
         ("[settings]\ngyro_nose = 1", "gyro_noise?"), ("[settings]\ngyro_noise = '1'", "positive number"),
         ("[settings]\nT_base_sensor = [1, 2]", "4×4"), ("[settings]\nR_imu_lidar = [[1], 2]", "R_imu_lidar"),

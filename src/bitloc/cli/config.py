@@ -54,8 +54,9 @@ def settings_from(args: argparse.Namespace) -> Any:
     _check_names(args.config, "setting", args.settings, [entry.name for entry in fields(Settings)])
     settings = Settings()
     for key, value in args.settings.items():
+        change: dict[str, Any] = {key: str(value) if isinstance(value, bool) else value}  # true is no number
         try:
-            settings = replace(settings, **{key: str(value) if isinstance(value, bool) else value})  # true is no number
+            settings = replace(settings, **change)
         except (ValueError, TypeError) as error:
             raise BitlocError(f"{args.config}, {key} under [settings]: {error}") from error
     return settings

@@ -63,7 +63,8 @@ def _verdict(site: Site, counts: list[int]) -> tuple[str, str]:
         return "poor", f"A robot will often fail to find itself here from one scan{hint}."
     if grade == "fair" or hard > 0.05 * views:
         return "fair", f"A robot can find itself in {'most' if 2 * hard < views else 'parts'} of this site{hint}."
-    return "good", f"A robot can find itself {'nearly ' * bool(hard)}anywhere in this site{hint}."
+    where = "along the mapped route" if site.check.scans else "on the map's floors"
+    return "good", f"A robot can find itself {'nearly ' * bool(hard)}anywhere {where}{hint}."
 
 
 def _findings(site: Site, counts: list[int]) -> list[str]:
