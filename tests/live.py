@@ -1,10 +1,10 @@
 """A robot's serialized messages, on a short drive through the `town` fixture's streets."""
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from bitloc.geometry.poses import invert, make_pose, pose_difference, yaw_rotation
 from bitloc.io.bags.frames import pose_values
-from bitloc.ros.aids import matrix_of
 from bitloc.simulation import SpinningSensor, simulate
 from tests.recordings import EPOCH, cloud, imu, odometry, types
 
@@ -46,7 +46,8 @@ def decoded(raw, kind):
 
 
 def matrix(pose):
-    return matrix_of(pose_values(pose))
+    values = pose_values(pose)
+    return make_pose(Rotation.from_quat(values[3:]).as_matrix(), values[:3])
 
 
 def stamp_ns(message):

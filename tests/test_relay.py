@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 from bitloc import BitlocError, Estimate, Settings, State
 from bitloc.geometry.poses import invert, make_pose, yaw_rotation
 from bitloc.geometry.trajectory import twists_between
 from bitloc.io.bags import outgoing
 from bitloc.io.bags.clouds import scan_from_point_cloud
+from bitloc.ros.aids import matrix_of, values_of
 from bitloc.ros.health import ERROR, OK, STALE, WARN, Health
 from bitloc.ros.parameters import Parameters
 from bitloc.ros.relay import Relay
@@ -194,6 +196,13 @@ def test_scans_that_never_arrive_are_noticed(steps, level):
     for stamp in np.cumsum(steps * 9):
         health.scan_done(stamp, Estimate(State.TRACKING), 0.004)
     assert health.status()[0] == level and ("large_scans.xml" in health.status()[1]) == (level == WARN)
+
+
+def test_quaternions_agree_with_scipys():
+    for quaternion in (*np.random.default_rng(0).normal(size=(200, 4)), *np.eye(4), *-np.eye(4), (0.6, 0.8, 0, 1e-9)):
+        pose = make_pose(Rotation.from_quat(quaternion).as_matrix(), (5e5, 2.0, 3.0))
+        assert np.allclose(matrix_of([5e5, 2.0, 3.0, *quaternion]), pose, rtol=0, atol=1e-9)
+        assert np.allclose(Rotation.from_quat(values_of(pose)[3:]).as_matrix(), pose[:3, :3], atol=1e-9)
 
 
 @pytest.mark.parametrize("wrong", [{"imu": 3}, {"aid_wait": -1}, {"initial_pose": [1, 2]}, {"odom_frame": "/map"}])

@@ -40,6 +40,7 @@ def test_livox_scans_and_an_initial_pose(ros, site, tmp_path):
     ("arguments", "words"),
     [
         ("--ros-args -p aid_wait:=soon", "aid_wait must be a number of seconds"),
+        ("--ros-args --nonsense", "ROS refused"),
         ("--imu imu.csv", "is not a topic's name"),
         pytest.param(
             "--calibration nowhere.json",

@@ -3,19 +3,19 @@
 import math
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from bitloc.errors import BitlocError
-from bitloc.geometry.poses import make_pose
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.bags.frames import Link, Tree, ancestors, fixed_mounting, pose_values
 from bitloc.io.bags.messages import frame_name, stamp_of
 from bitloc.io.stamps import JUMP_S
 from bitloc.registration.steps import moved, step_between
 
+_ORIGIN = np.eye(4)
 _KEPT = 4000  # samples: seconds of the fastest source
 _GAP_S, _AHEAD_S = 1.5, 0.25  # the furthest that odometry is interpolated, and carried on past its last sample
 
@@ -28,8 +28,19 @@ def checked_values(pose: Any) -> tuple[float, ...]:
     return values
 
 
-def matrix_of(values: tuple[float, ...]) -> np.ndarray:
-    return make_pose(Rotation.from_quat(values[3:]).as_matrix(), np.array(values[:3]))
+# For one pose at a time, SciPy's `Rotation` would be a fifth of all that the node adds to a scan.
+def matrix_of(values: Sequence[float]) -> np.ndarray:
+    """From x, y, z, qx, qy, qz, qw."""
+    sine = math.hypot(*values[3:6])
+    scale = 2 * math.atan2(sine, values[6]) / sine if sine else 0.0
+    return moved(_ORIGIN, np.array([*values[:3], *(scale * part for part in values[3:6])]))
+
+
+def values_of(pose: np.ndarray) -> list[float]:
+    step = step_between(_ORIGIN, pose).tolist()
+    angle = math.hypot(*step[3:])
+    scale = math.sin(angle / 2) / angle if angle else 0.0
+    return [*step[:3], *(scale * part for part in step[3:]), math.cos(angle / 2)]
 
 
 class FixedLinks:

@@ -24,7 +24,7 @@ from bitloc.io.bags.messages import (
 from bitloc.io.faults import DAMAGE
 from bitloc.io.imu import FASTEST_TURN
 from bitloc.registration.steps import shifted_covariance, step_between
-from bitloc.ros.aids import FixedLinks, Stream, checked_values, matrix_of, pose_at
+from bitloc.ros.aids import FixedLinks, Stream, checked_values, matrix_of, pose_at, values_of
 from bitloc.ros.health import Health
 from bitloc.ros.parameters import Parameters
 from bitloc.site.estimate import Estimate
@@ -241,7 +241,7 @@ class Relay:
     def _announce(self, stamp_ns: int, estimate: Estimate, T_odom_body: np.ndarray | None) -> None:
         world = self._parameters.map_frame
         pose, covariance = self._of_body(estimate)
-        where, self._height = outgoing.placing(pose), (pose @ self._T_body_sensor)[2, 3]
+        where, self._height = values_of(pose), (pose @ self._T_body_sensor)[2, 3]
         self._publish("pose", outgoing.pose(stamp_ns, world, where, covariance))
         if self._parameters.publish_tf and (link := self._link(stamp_ns, pose, T_odom_body)):
             self._publish("tf", link)
@@ -255,10 +255,10 @@ class Relay:
         world, odom, root = self._parameters.map_frame, self._parameters.odom_frame, self._links.root(self._body)
         if T_odom_body is not None:
             ahead = stamp_ns + round(1e9 * self._parameters.transform_tolerance)
-            return outgoing.transform(ahead, world, odom, outgoing.placing(T_map_body @ invert(T_odom_body)))
+            return outgoing.transform(ahead, world, odom, values_of(T_map_body @ invert(T_odom_body)))
         if self._odometry.expected:
             return None
-        if root in self._parents or root in (world, odom):
+        if root in self._parents or root == world:
             self._health.problem(
                 "parent",
                 f"No TF is published, since {self._body} hangs from {self._parents.get(root, root)} already. "
@@ -266,7 +266,7 @@ class Relay:
             )
             return None
         T_map_root = T_map_body @ self._links.between(self._body, root)
-        return outgoing.transform(stamp_ns, world, root, outgoing.placing(T_map_root))
+        return outgoing.transform(stamp_ns, world, root, values_of(T_map_root))
 
     def _of_body(self, estimate: Any) -> tuple[np.ndarray, np.ndarray]:
         pose = estimate.T_map_sensor @ invert(self._T_body_sensor)
