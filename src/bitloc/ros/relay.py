@@ -165,7 +165,7 @@ class Relay:
             else:
                 scan = scan_from_livox(arrival.raw, "cdr", stamp)
         if self._parameters.deskewed:
-            return Scan.of_valid(scan.points, None, None, stamp)
+            return Scan.of_valid(scan.points, scan.intensity, None, stamp)
         if scan.times is None and len(scan) > 100:
             self._health.mention(
                 "The scans have no usable point times, so the motion during each sweep is not corrected."
