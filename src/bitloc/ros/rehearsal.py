@@ -39,6 +39,6 @@ def rehearse(site: Site, points: np.ndarray) -> None:
         stamp = 0.1 * number
         for tick in range(5):
             localizer.add_imu(stamp + 0.02 * tick, (0, 0, 0), (0, 0, 9.8))
-        shine, times = rng.uniform(0, 255, len(cloud)), rng.uniform(0, 0.1, len(cloud))
-        localizer.update(Scan(cloud, shine, times, stamp), np.eye(4) if number > 1 else None)
+        intensity, times = rng.uniform(0, 255, len(cloud)), rng.uniform(0, 0.1, len(cloud))
+        localizer.update(Scan(cloud, intensity, times, stamp), np.eye(4) if number > 1 else None)
         localizer.predict(stamp + 0.1)
