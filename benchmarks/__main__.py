@@ -17,7 +17,7 @@ from bitloc.jit import core_count
 
 def costs(place):
     seconds, km = place.build(), bitloc.Site.load(place.site).check.route_m / 1000
-    megabytes = sum(file.stat().st_size for file in place.site.iterdir()) / 1e6
+    megabytes = sum(file.stat().st_size for file in place.site.iterdir() if file.suffix != ".html") / 1e6
     with tempfile.TemporaryDirectory() as run:
         localize = command("localize", place.site, place.drives / "query", "-o", run, "--independent")
         evaluate = command("evaluate", run, place.drives / "query/poses.tum")

@@ -64,7 +64,7 @@ def outcome(found):
 
 
 def megabytes(folder):
-    return sum(file.stat().st_size for file in folder.iterdir()) / 1e6
+    return sum(file.stat().st_size for file in folder.iterdir() if file.suffix != ".html") / 1e6
 
 
 def bare(args):

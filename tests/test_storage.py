@@ -18,7 +18,9 @@ def copy(town, tmp_path):
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != ".bitloc.lock"}
+    return {
+        file.name: file.read_bytes() for file in folder.iterdir() if file.name not in (".bitloc.lock", "report.html")
+    }
 
 
 def test_saving_a_loaded_site_gives_the_same_bytes(site, copy, tmp_path):

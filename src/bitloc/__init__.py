@@ -30,6 +30,8 @@ _HOMES = {
     "Settings": "tracking.settings",
     "localize": "report.runs",
     "run_odometry": "report.runs",
+    "write_report": "report.reports",
+    "export_run": "report.replay",
     "evaluate": "report.evaluation",
     "inspect": "report.inspection",
     "build": "mapping.build",

@@ -9,7 +9,7 @@ from bitloc.errors import BitlocError
 from bitloc.mapping.build import build, require_training
 from bitloc.progress import Progress, silent
 from bitloc.report.evaluation import Evaluation, evaluate
-from bitloc.report.reports import add_site_report, write_report
+from bitloc.report.reports import write_report
 from bitloc.report.runs import check_free, localize
 from bitloc.simulation import simulate
 from bitloc.site.site import Site
@@ -43,7 +43,6 @@ def run_demo(
         progress=progress,
     )
     site = Site.load(folder / "site", device)
-    add_site_report(site, folder / "site")
     localize(site, folder / "query", folder / "run", progress, independent=True)
     write_report(folder / "run", folder / "query/poses.tum")
     return site, evaluate(folder / "run", folder / "query/poses.tum")

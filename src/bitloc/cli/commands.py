@@ -39,7 +39,7 @@ def demo(args: Namespace) -> None:
 
 def build(args: Namespace) -> None:
     from bitloc.io.maps import is_map_cloud
-    from bitloc.report.reports import add_site_report
+    from bitloc.learning.paper import team
 
     sources = [path if not args.poses and is_map_cloud(path) else open_drive(path, args) for path in args.source]
     with shown_progress() as progress:
@@ -49,30 +49,26 @@ def build(args: Namespace) -> None:
             progress=progress, teacher=args.teacher, save_teacher=args.save_teacher,
             teacher_weights=args.teacher_weights, labels=args.labels,
         )  # fmt: skip
-    add_site_report(site, args.output)
+    if team.rank():
+        return
     print(f"{site}\nSaved the site to {args.output}.")
     _point_to_report(args.output)
 
 
 def update(args: Namespace) -> None:
-    from bitloc.report.reports import add_site_report
-
     drive = open_drive(args.drive, args)
     with shown_progress() as progress:
         done = bitloc.update(
             args.site, drive, args.poses, initial_pose=_initial_pose(args), odometry=args.odometry, imu=args.imu,
             settings=_settings(args), steps=args.steps, seed=args.seed, progress=progress,
         )  # fmt: skip
-    add_site_report(done.site, args.site)
     print(f"{done}\n{done.site.check}\nUpdated the site {args.site}.")
     _point_to_report(args.site)
 
 
 def export(args: Namespace) -> None:
-    from bitloc.report.replay import export_run
-
     if (Path(args.folder) / "scans.csv").is_file():
-        export_run(args.folder, args.output, bitloc.Site.load(args.site) if args.site else None)
+        bitloc.export_run(args.folder, args.output, bitloc.Site.load(args.site) if args.site else None)
         print(f"Saved {args.output}" + ("." if args.site else ", with no map: --site adds one."))
     elif args.site or Path(args.output).suffix.lower() == ".mcap":
         raise bitloc.BitlocError(f"{args.folder} is not a run, and --site and .mcap files are for runs. Give a run.")
@@ -82,14 +78,11 @@ def export(args: Namespace) -> None:
 
 
 def report(args: Namespace) -> None:
-    from bitloc.report.reports import write_report
-
-    print(f"Saved {write_report(args.folder, args.reference, args.output, args.topic)}.")
+    print(f"Saved {bitloc.write_report(args.folder, args.reference, args.output, args.topic)}.")
 
 
 def localize(args: Namespace) -> None:
     from bitloc.io.poses import read_poses
-    from bitloc.report.reports import write_report
 
     drive, start = open_drive(args.drive, args), _initial_pose(args)
     reference = read_poses(args.reference, drive) if args.reference else None
@@ -103,7 +96,7 @@ def localize(args: Namespace) -> None:
     _finish(outcomes, args, site)
     if reference is not None:
         print(bitloc.evaluate(args.output, reference))
-        write_report(args.output, reference)
+        bitloc.write_report(args.output, reference)
 
 
 def odometry(args: Namespace) -> None:
@@ -137,9 +130,7 @@ def _finish(outcomes: Counter[str], args: Namespace, site: "Site | None") -> Non
     _summarize(outcomes, args.output)
     _point_to_report(args.output)
     if args.mcap:
-        from bitloc.report.replay import export_run
-
-        export_run(args.output, args.mcap, site)
+        bitloc.export_run(args.output, args.mcap, site)
         print(f"Saved {args.mcap}.")
 
 

@@ -82,7 +82,8 @@ def _parser() -> argparse.ArgumentParser:
         "--preset",
         default="fast",
         metavar="NAME",
-        help="`fast`, `none` for a map alone, or one of the BiLoc paper's; default: %(default)s",
+        help="fast (the default); none, for a map alone; or the paper's diffloc, reactnet, binaryvit, bhvit, biloc or "
+        "biloc-paper, each also with -small",
     )
     build.add_argument("--sensor", metavar="NAME_OR_SCAN", help="for a map: such as ouster-os1; default: any all-round")
     teacher = build.add_argument_group("the teacher of the presets biloc, biloc-paper and diffloc")
@@ -92,7 +93,10 @@ def _parser() -> argparse.ArgumentParser:
         "--labels", nargs="+", metavar="DIR", help="static labels for each drive; default: from the map"
     )
 
-    paper = command("paper", "Run the BiLoc paper's protocols, ablations and diagnostics.", "nclt ~/NCLT -o study")
+    paper = command(
+        "paper", "Run the BiLoc paper's protocols, ablations and diagnostics.", "nclt NCLT -o study --device cuda",
+        "compare monday --test tuesday -o study --small", "ablate NCLT -o study", "diagnose monday -o study --small",
+    )  # fmt: skip
     paper.add_argument("action", choices=("oxford", "nclt", "compare", "ablate", "diagnose"))
     paper.add_argument("source", nargs="+", metavar="SOURCE", help="Oxford's or NCLT's folder, or drives to train on")
     paper.add_argument("-o", "--output", required=True, metavar="DIR", help="a new folder, or a study to go on with")

@@ -35,6 +35,7 @@ from bitloc.mapping.self_check import self_check
 from bitloc.mapping.skew import settle_skew
 from bitloc.mapping.survey import survey
 from bitloc.progress import Progress, silent
+from bitloc.report.reports import add_site_report
 from bitloc.site import layout, storage
 from bitloc.site.diffusion_proposer import DiffusionProposer
 from bitloc.site.finder import Finder
@@ -115,6 +116,7 @@ def build(
         if folder:
             site.save(folder)
             log.move_to(folder / TRAINING_LOG)
+            add_site_report(site, folder)
     return site.on(device)
 
 

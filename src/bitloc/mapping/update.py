@@ -15,6 +15,7 @@ from bitloc.mapping.loops import close_loops
 from bitloc.mapping.placing import place
 from bitloc.mapping.survey import Survey, survey
 from bitloc.progress import Progress, silent
+from bitloc.report.reports import add_site_report
 from bitloc.site import storage
 from bitloc.site.diffusion_proposer import DiffusionProposer
 from bitloc.site.site import Site
@@ -53,6 +54,7 @@ def update(
             findings = survey(keyframes)
         result = fold_in(old, _for_sensor(old, findings).finder, keyframes, findings, steps, seed, progress)
         result.site.save(folder)
+        add_site_report(result.site, folder)
     return result
 
 

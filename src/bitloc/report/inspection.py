@@ -43,6 +43,7 @@ def _describe(path: Path, topic: str | None, deskewed: bool) -> Inspection:
 
 
 def _describe_site(path: Path) -> Inspection:
+    from bitloc.site.diffusion_proposer import DiffusionProposer
     from bitloc.site.site import Site
     from bitloc.site.storage import WORK
 
@@ -63,5 +64,6 @@ def _describe_site(path: Path) -> Inspection:
         found.problems.append("A build that was to replace it is running, or was cut short. Run it again to finish it.")
     start = () if site.finder.proposer else ("--initial-pose", "X", "Y", "Z", "YAW_DEG")
     found.next.append(command("localize", path, "DRIVE", "-o", "run", *start))
-    found.next.extend([command("update", path, "DRIVE"), command("export", path, "-o", "map.pcd")])
+    found.next.extend([] if isinstance(site.finder.proposer, DiffusionProposer) else [command("update", path, "DRIVE")])
+    found.next.append(command("export", path, "-o", "map.pcd"))
     return found

@@ -248,5 +248,13 @@ function describe(sample, mouse) {
   ring.style.top = `${box.top + MARGIN.t + (view.top - y) / view.pixel}px`;
 }
 
-Promise.all([plot(map, mapLayout(), mapTraces), plot(timelines, timelineLayout(), timelineTraces)])
+async function loadPlotly() {
+  const packed = unpacked({ dtype: "u1", base64: document.getElementById("plotly").textContent });
+  const script = document.createElement("script");
+  script.text = await new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+  document.head.append(script);
+}
+
+loadPlotly()
+  .then(() => Promise.all([plot(map, mapLayout(), mapTraces), plot(timelines, timelineLayout(), timelineTraces)]))
   .then(() => { document.body.dataset.drawn = "yes"; });

@@ -1,9 +1,11 @@
 """What a report shows, and putting that into one file. `page.js` draws it."""
 
 import base64
+import gzip
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from html import escape
 from importlib.metadata import distribution
 from importlib.resources import files
@@ -113,9 +115,14 @@ def weak_words(kind: str, axis: Sequence[float]) -> str:
     return "{} ({:.1f}, {:.1f}, {:.1f})".format(way, *(round(value, 1) + 0.0 for value in axis))
 
 
+@cache
 def _plotly_script() -> str:
-    """The file that `plotly.offline.get_plotlyjs` reads. Importing that would bring in notebook tools with it."""
-    return Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js"))).read_text("utf-8")
+    """The file that `plotly.offline.get_plotlyjs` reads. Importing that would bring in notebook tools with it.
+
+    Uncompressed, it would outweigh a small site.
+    """
+    script = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js"))).read_bytes()
+    return base64.b64encode(gzip.compress(script, 3, mtime=0)).decode()
 
 
 def _table(table: Table) -> str:
