@@ -94,7 +94,8 @@ def _settings(args: Namespace) -> "Settings":
     mounts = {"T_base_sensor": read_pose(Path(args.mounting))} if args.mounting else {}
     if args.imu_mounting:
         mounts["R_imu_lidar"] = read_pose(Path(args.imu_mounting))[:3, :3]
-    return bitloc.Settings(**mounts)
+    settings = bitloc.Settings(**mounts)
+    return settings.calibrated(args.calibration) if args.calibration else settings
 
 
 def _summarize(outcomes: Counter[str], output: str) -> None:
@@ -111,6 +112,12 @@ def _summarize(outcomes: Counter[str], output: str) -> None:
 def evaluate(args: Namespace) -> None:
     evaluation = bitloc.evaluate(args.run, args.reference, args.topic)
     print(json.dumps(asdict(evaluation), indent=1) if args.json else evaluation)
+
+
+def calibrate(args: Namespace) -> None:
+    from bitloc.cli.calibrate import run
+
+    run(args, open_drive(args.drive, args))
 
 
 def register(args: Namespace) -> None:

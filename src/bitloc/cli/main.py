@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         follows.add_argument("--mounting", metavar="FILE", help="T_base_sensor; default: from a bag's TF, or none")
         follows.add_argument("--imu", metavar="FILE_OR_TOPIC", help="CSV: stamp,gx,gy,gz,ax,ay,az")
         follows.add_argument("--imu-mounting", metavar="FILE", help="T_imu_sensor; default: from a bag's TF, or none")
+        follows.add_argument("--calibration", metavar="FILE", help="of the IMU, from `bitloc calibrate`")
     for finds in (localize, update):
         finds.add_argument(
             "--initial-pose", nargs=4, type=float, metavar=("X", "Y", "Z", "YAW_DEG"), help="roughly; it is checked"
@@ -104,6 +105,13 @@ def _parser() -> argparse.ArgumentParser:
     register.add_argument("-o", "--output", metavar="CLOUD", help="write the aligned SOURCE, as PCD, PLY, LAS or LAZ")
     register.add_argument("--threads", type=int, default=1, metavar="N", help="default: %(default)s")
     register.add_argument("--json", action="store_true", help="print one JSON object")
+
+    calibrate = command("calibrate", "Find how an IMU is turned and timed against the LiDAR.", "drive.mcap --imu /imu")
+    calibrate.add_argument("drive", metavar="DRIVE", help="a bag, a data set's folder or a folder of scans")
+    calibrate.add_argument("--imu", required=True, metavar="FILE_OR_TOPIC", help="CSV: stamp,gx,gy,gz,ax,ay,az")
+    calibrate.add_argument("-o", "--output", metavar="FILE", help="for --calibration; written only if healthy")
+    _add_drive_options(calibrate)
+    calibrate.add_argument("--json", action="store_true", help="print one JSON object")
 
     evaluate = command("evaluate", "Compare a run or a trajectory with a reference.", "run drive/poses.tum")
     evaluate.add_argument("run", metavar="RUN_OR_TRAJECTORY")
