@@ -3,7 +3,7 @@
 from typing import BinaryIO
 
 import numpy as np
-from PIL import PngImagePlugin
+from PIL import Image, PngImagePlugin
 
 from bitloc.errors import BitlocError
 from bitloc.io import records
@@ -13,10 +13,14 @@ _ELEVATIONS = np.linspace(-0.1862, 0.5353, _BEAMS)
 _RANGE_STEP_M, _NEAREST_M, _BASE_TO_BEAMS_M = 0.002, 1.0, 0.090805
 
 
+def is_scan(image: Image.Image) -> bool:
+    return image.mode == "L" and image.height == _ROWS and image.width <= _MAX_FIRINGS
+
+
 def open_png(stream: BinaryIO, limit: int) -> records.Stored:
     try:
         image = PngImagePlugin.PngImageFile(stream)
-        if image.mode != "L" or image.height != _ROWS or image.width > _MAX_FIRINGS:
+        if not is_scan(image):
             raise BitlocError(f"it is not a raw Velodyne scan of Oxford's, a grey image of {_ROWS} rows.")
         count = records.check_count(_BEAMS * image.width, limit)
         firings = np.ascontiguousarray(np.asarray(image).T)

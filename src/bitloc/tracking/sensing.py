@@ -57,14 +57,15 @@ class Senses:
 
     def resting_bias(self) -> np.ndarray:
         """The mean rate over the first second, if the IMU lay still through it. A steady turn looks the same, so
-        this is only where learning starts."""
+        this is only where learning starts. Otherwise it starts from the settings."""
+        stated = np.array(self.settings.initial_gyro_bias)
         count = bisect_right(self._times, self._times[0] + _REST_S) if self._times else 0
         if not 10 <= count < len(self._times):
-            return np.zeros(3)
+            return stated @ self.settings.R_imu_lidar
         mean, spread = np.mean(self._samples[:count], axis=0), np.std(self._samples[:count], axis=0)
         still = spread[0].max() < _REST_GYRO and spread[1].max() < _REST_ACCELERATION * np.linalg.norm(mean[1])
-        plausible = np.linalg.norm(mean[0]) < 3 * self.settings.gyro_bias
-        return mean[0] @ self.settings.R_imu_lidar if still and plausible else np.zeros(3)
+        plausible = np.linalg.norm(mean[0] - stated) < 3 * self.settings.gyro_bias
+        return (mean[0] if still and plausible else stated) @ self.settings.R_imu_lidar
 
     def until(self, stamp: float) -> Interval:
         """From the last scan to any instant, without odometry."""
