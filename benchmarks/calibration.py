@@ -24,6 +24,7 @@ FAULTS = {
     "bent scans with no point times": ({"hertz": 0.7, "swing_deg": (20, 20, 40)}, False, "motion blur"),
     "turns about one axis": ({"swing_deg": (0, 0, 40)}, True, "one axis only, the LiDAR's z"),
     "hardly turns": ({"swing_deg": (0.5, 0.5, 0.5)}, True, "too little excitation"),
+    "no fault: straight scans with no point times": ({"skew": False}, False, ""),
 }
 
 
@@ -42,13 +43,13 @@ class Cast:
         return self._scans[index]
 
 
-def rig(seed, seconds, **changes):
+def rig(seed, seconds, skew=True, **changes):
     rng, (place, options) = np.random.default_rng([seed, 7]), PLACES[seed % len(PLACES)]
     narrow = place == "courtyard" and seed % 8 == 7
     sensor = NarrowSensor(points=12_000) if narrow else SENSORS[seed % len(SENSORS)]
     waving = Waving(seconds, tuple(rng.uniform((10, 10, 15), (25, 25, 45))), rng.uniform(0.3, 0.6), rng.uniform(0.2, 0.9))
     sensor = replace(sensor, noise=rng.uniform(0.01, 0.03))
-    return WavedRig(SCENES[place](rng, rng, **options), sensor, replace(waving, **changes), seed)
+    return WavedRig(SCENES[place](rng, rng, **options), sensor, replace(waving, **changes), seed, skew)
 
 
 def errors(found, truth):
@@ -65,10 +66,10 @@ def trials(name, seeds, seconds, changes, timed, words):
         found = bitloc.calibrate(Cast(truth, timed), truth.imu_log())
         good = (errors(found, truth) < LIMITS).all()
         counts["Healthy and within limits" if found.healthy and good else "Healthy but not" if found.healthy else "Unhealthy"] += 1
-        counts["Fault named"] += any(words in problem for problem in found.problems)
+        counts["Named"] += any(words in problem for problem in found.problems)
         healthy += [errors(found, truth)] * found.healthy
     worst = "{:.2f}°, {:.1f} ms, {:.3f}°/s".format(*np.max(healthy, axis=0)) if healthy else ""
-    columns = ("Healthy and within limits", "Healthy but not", "Unhealthy", "Fault named")
+    columns = ("Healthy and within limits", "Healthy but not", "Unhealthy", "Named")
     return {"Drive": name, "Drives": len(seeds), **{column: counts[column] for column in columns}, "Worst healthy": worst}
 
 

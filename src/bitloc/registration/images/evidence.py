@@ -70,7 +70,7 @@ def _contrast(planes: np.ndarray) -> np.ndarray:
 
 def gather(source: np.ndarray, target: np.ndarray, belief: Belief, first: bool) -> tuple[np.ndarray, np.ndarray]:
     """(FEATURES, h, w), and the (STEPS, 2, h, w) steps on offer. `first` marks a level's first pass."""
-    sums = cell_sums(source, warped(target, enlarged(belief.flow, CELL, *source.shape[1:]), RADIUS))
+    sums = _sums_at(source, target, belief)
     pooled = blurred(sums, _NEAR)
     own, near, wide = sums[_SHIFTS:], pooled[_SHIFTS:], blurred(sums[_SHIFTS:], _WIDE)
     costs = pooled[:_SHIFTS] / np.sqrt((near[_AA] + 0.02) * (near[_BB] + 0.02))
@@ -86,13 +86,19 @@ def gather(source: np.ndarray, target: np.ndarray, belief: Belief, first: bool) 
     return np.vstack([costs, flat / (abs(flat) + 0.5), logs, 0.5 * belief.log_scale, plain]), steps
 
 
-def grip(features: np.ndarray) -> np.ndarray:
+def grip(source: np.ndarray, target: np.ndarray, belief: Belief) -> np.ndarray:
     """(2, h, w): how sharply the match falls off along x, and the way it falls least. Noise matches nothing, so gives
-    none, however much gradient it has."""
-    around = features[:_SHIFTS].reshape(_SIDE, _SIDE, *features.shape[1:])[RADIUS - 1 :, RADIUS - 1 :]
+    none, however much gradient it has. Cells at an edge are left out, or the edge itself would count."""
+    sums = _sums_at(source, target, belief)
+    around, own = sums[:_SHIFTS].reshape(_SIDE, _SIDE, *sums.shape[1:])[RADIUS - 1 :, RADIUS - 1 :], sums[_SHIFTS:]
     xx, yy = 2 * around[1, 1] - around[1, 0] - around[1, 2], 2 * around[1, 1] - around[0, 1] - around[2, 1]
-    terms = blurred(np.array([xx, (around[0, 2] + around[2, 0] - around[0, 0] - around[2, 2]) / 4, yy]), 1.5)
-    return _texture(terms)[::2]
+    xy = (around[0, 2] + around[2, 0] - around[0, 0] - around[2, 2]) / 4
+    terms = blurred(np.array([xx, xy, yy, own[_SEEN]]) * (own[_SEEN] > 0.95), 1.7)
+    return _texture(terms)[::2] / (terms[3] + 0.05)
+
+
+def _sums_at(source: np.ndarray, target: np.ndarray, belief: Belief) -> np.ndarray:
+    return cell_sums(source, warped(target, enlarged(belief.flow, CELL, *source.shape[1:]), RADIUS))
 
 
 def _descent(terms: np.ndarray) -> np.ndarray:

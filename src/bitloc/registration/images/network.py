@@ -41,10 +41,9 @@ def estimate(source: np.ndarray, target: np.ndarray, levels: int) -> Match:
     for level in reversed(range(levels)):
         belief = belief if level == levels - 1 else belief.finer(sources[level])
         for n in range(PASSES):
-            features, steps = gather(sources[level], targets[level], belief, n == 0)
-            belief = improved(belief, features, steps)
+            belief = improved(belief, *gather(sources[level], targets[level], belief, n == 0))
         if level < _SEEING_LEVELS:
-            grips.append(enlarged(grip(features), 2**level, *cells_of(sources[0])))
+            grips.append(enlarged(grip(sources[level], targets[level], belief), 2**level, *cells_of(sources[0])))
     # The network rightly trusts a smooth flow across a blank patch, but there it has inferred, and not observed.
     along_x, all_round = _INFERRED + (1 - _INFERRED) * (np.max(grips, axis=0) / _FIRM_GRIP).clip(0, 1) ** 2
     return Match(belief.flow, belief.heat.min(axis=0) * all_round, belief.heat[0] * along_x)

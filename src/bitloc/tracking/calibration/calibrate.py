@@ -21,7 +21,7 @@ from bitloc.tracking.settings import Settings
 
 File = str | os.PathLike[str]
 _MOST_SCANS = 900
-_GOOD_ENOUGH = 0.4  # of the limits: a first pass that is this sure needs no second
+_GOOD_ENOUGH = 0.6  # of the limits: a first pass that is this sure needs no second
 
 
 class _Outcome(NamedTuple):
@@ -51,13 +51,17 @@ def calibrate(
 
     stamps = drive.stamps[indices]
     tell(health.vibration(stamps[:-1], stamps[1:], gyro))
-    result, improvable = _judged(witness(drive, indices, progress), gyro, drive.deskewed, tell)
+    result, improvable = _judged(witness(drive, indices, gyro, None, progress), gyro, drive.deskewed, tell)
     if improvable:
         x, y, z = result.gyro_bias
         rough = Settings(R_imu_lidar=result.R_imu_lidar, imu_time_offset=result.time_offset_s, initial_gyro_bias=(x, y, z))
-        second = _judged(witness(drive, indices, progress, (gyro, rough)), gyro, drive.deskewed, tell).result
-        result = second if second.healthy or not result.healthy else result
+        second = _judged(witness(drive, indices, gyro, rough, progress), gyro, drive.deskewed, tell).result
+        result = min(result, second, key=_doubt)
     return result
+
+
+def _doubt(result: ImuCalibration) -> tuple[bool, float]:
+    return not result.healthy, np.divide(result.deviations or np.inf, health.LIMITS).max()
 
 
 def _gyro_of(drive: Drive, imu: File | np.ndarray) -> Gyro:

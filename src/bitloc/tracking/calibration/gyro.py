@@ -5,7 +5,8 @@ from scipy.ndimage import gaussian_filter1d, uniform_filter1d
 
 VIBRATION = 0.05
 """rad/s, RMS, of what is too quick to be the rig's own motion."""
-_SMOOTH_S, _WINDOW_S, _GAP_S = 0.02, 0.5, 0.06
+_SMOOTH_S, _WINDOW_S, _GAP_S = 0.035, 0.5, 0.06
+_FASTEST, _MOST_SUDDEN, _HALF_SWEEP_S = 3.0, 20.0, 0.05  # rad/s and rad/s²
 
 
 class Gyro:
@@ -36,6 +37,13 @@ class Gyro:
 
     def shakes(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
         return np.interp((start + end) / 2, self.times, self.shaking, 0, 0) > VIBRATION
+
+    def jerks(self, times: np.ndarray) -> np.ndarray:
+        """Whether a sweep then turns too far, or too unevenly, for registration to straighten it."""
+        before, after = (self.turns(times + at, times + at + _HALF_SWEEP_S) / _HALF_SWEEP_S for at in (-_HALF_SWEEP_S, 0))
+        sudden = np.linalg.norm(after - before, axis=1) > _MOST_SUDDEN * _HALF_SWEEP_S
+        jerked = sudden | (np.linalg.norm(after + before, axis=1) > 2 * _FASTEST)
+        return jerked & self.covers(times - _HALF_SWEEP_S, times + _HALF_SWEEP_S)
 
     def _count(self, seconds: float) -> int:
         return int(np.clip(seconds / self.period, 3, len(self.times) + 3))

@@ -13,7 +13,7 @@ LIMITS = np.array([np.radians(0.5), 0.005, np.radians(0.1)])
 SURENESS = 2.5
 LEAST_STEPS = 30
 _LEAST_SWAY, _LEAST_ACCELERATION = 0.05, 0.1  # rad/s and rad/s², RMS
-_SMEAR_M, _SWERVE_M, _FASTEST_TURN = 0.5, 0.25, 0.3  # of the median return, and radians, in one sweep
+_SMEAR_M = 0.5  # of the median return, in one sweep
 _SHARP = 0.008  # rad/s: scans that follow the gyro this closely are not bent
 _LEAST_NAMED_S = 0.45
 HOW_TO_MOVE = "Roll, pitch and turn the rig to and fro by about 20 deg, a swing every two seconds, for half a minute"
@@ -40,10 +40,7 @@ def blurred(steps: Steps, gyro: Gyro, mounting: Mounting | None) -> np.ndarray:
     """Point times undo a steady motion, but not a very quick or sudden one. Without them, any motion bends a sweep,
     unless the scans show that they were straightened already."""
     offset, sweep = mounting.offset if mounting else 0.0, np.minimum(steps.seconds, 0.1)
-    rates = gyro_rates(steps, gyro, offset)
-    turn = np.linalg.norm(rates, axis=1) * sweep
-    swerve = np.linalg.norm(np.diff(rates, axis=0, prepend=rates[:1]), axis=1) / steps.seconds * sweep**2 / 8
-    violent = (turn > _FASTEST_TURN) | (swerve * steps.range > _SWERVE_M)
+    turn, violent = np.linalg.norm(gyro_rates(steps, gyro, offset), axis=1) * sweep, gyro.jerks(steps.end - offset)
     smeared = ~steps.timed & (turn * steps.range + steps.metres / steps.seconds * sweep > _SMEAR_M)
     if mounting and (smeared & steps.seen).any():
         smeared &= np.median(mounting.misfits(steps, gyro)[smeared & steps.seen]) > _SHARP
