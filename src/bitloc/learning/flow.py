@@ -16,7 +16,7 @@ from torch.nn import functional
 from bitloc.progress import Progress, silent, tracked
 from bitloc.registration.images import network
 from bitloc.registration.images.evidence import CELL, FEATURES, Belief, gather, pyramid
-from bitloc.registration.images.filters import block_means
+from bitloc.registration.filters import block_means
 from bitloc.simulation import pictures
 from bitloc.simulation.pictures import Views, swell
 from bitloc.simulation.scene import Rng

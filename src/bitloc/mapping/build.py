@@ -36,6 +36,7 @@ from bitloc.site import layout
 from bitloc.site.finder import Finder
 from bitloc.site.proposer import Proposer
 from bitloc.site.site import Site
+from bitloc.site.terrain import Terrain
 from bitloc.tracking.settings import Settings
 
 PRESETS = ("fast", "none")
@@ -204,6 +205,6 @@ def _finished(
         lambda calibration: ({}, layout.calibration_arrays(calibration)),
         lambda _, arrays: layout.calibration_of(arrays),
     )
-    finder = replace(finder, calibration=calibration)
+    finder = replace(finder, calibration=calibration, terrain=Terrain.of(groundwork.surfaces))
     check = self_check(finder, groundwork, np.arange(len(finder.places.positions)), seed, progress)
     return Site(finder, groundwork.T_map_local, check)

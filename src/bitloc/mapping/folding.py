@@ -29,6 +29,7 @@ from bitloc.site.finder import Finder
 from bitloc.site.places import Places
 from bitloc.site.sensor import SensorProfile
 from bitloc.site.site import Site
+from bitloc.site.terrain import Terrain
 from bitloc.site.verdict import MIN_POINTS
 
 _STILL_FITS = 0.7  # of the site's usual fit
@@ -78,7 +79,7 @@ def fold_in(
         from bitloc.mapping.teaching import teach_again
 
         proposer = teach_again(proposer, renderer, taught, views, steps, seed, progress)
-    finder = Finder(sensor, surfaces, places, proposer, _moved(before.calibration, T_new_old))
+    finder = Finder(sensor, surfaces, places, proposer, _moved(before.calibration, T_new_old), Terrain.of(surfaces))
     if changed_views:
         fresh = find_look_alikes(finder, spread_out(changed_views, finder), progress)
         finder = replace(finder, calibration=_overlaid(finder.calibration, fresh, 2 * places.spacing))

@@ -8,6 +8,7 @@ import numpy as np
 from bitloc.geometry.poses import yaw_rotation
 from bitloc.simulation import props
 from bitloc.simulation.bare import apron, gallery, hall, pipe, tunnel
+from bitloc.simulation.landforms import dunes, hills, open_pit, river_bed
 from bitloc.simulation.routes import Route
 from bitloc.simulation.scene import CAR, PERSON, Rng, Scene
 from bitloc.simulation.sensors import NarrowSensor, SpinningSensor
@@ -189,5 +190,8 @@ def _cut(waypoints: list | np.ndarray, length: float) -> np.ndarray:
 
 SCENES: dict[str, Callable[..., Scene]] = {
     scene.__name__: scene
-    for scene in (town, underpass, car_park, terrain, courtyard, orchard, corridor, tunnel, pipe, gallery, hall, apron)
-}
+    for scene in (
+        town, underpass, car_park, terrain, courtyard, orchard, corridor, tunnel, pipe, gallery, hall, apron,
+        hills, dunes, river_bed, open_pit,
+    )
+}  # fmt: skip

@@ -11,7 +11,7 @@ from bitloc.site.estimate import Estimate, State
 from bitloc.site.region import Region
 from bitloc.site.sensor import SensorProfile
 
-_LOOSEST_M = 0.7  # of the position's deviation: three times this would be a wrong pose
+LOOSEST_M = 0.7  # of the position's deviation: three times this would be a wrong pose
 
 
 def challenge(
@@ -56,7 +56,7 @@ def challenge(
     reason = case.objection(calibration, thorough)
     phase, weak = matcher.sample.phases.stamp or 0.0, alignment.diagnosis.weak(best.pose[:3, 3])
     covariance = alignment.covariance(phase=phase)
-    if not reason and not weak and np.trace(covariance[:3, :3]) <= _LOOSEST_M**2:
+    if not reason and not weak and np.trace(covariance[:3, :3]) <= LOOSEST_M**2:
         pose = moved(alignment.pose, phase * alignment.motion) if matcher.sample.moving else alignment.pose
         return Estimate(State.TRACKING, pose, covariance, fit=best.fit, rival_fit=case.rival_fit), best
     # A map's surfels pass no gates, so their errors can outweigh noise. A pose that slides freely is weak all the same.

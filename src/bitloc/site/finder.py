@@ -11,6 +11,7 @@ from bitloc.geometry.voxels import thin
 from bitloc.registration.correlation import HEADINGS, WINDOW, search
 from bitloc.registration.steps import best_distinct
 from bitloc.registration.surface_map import SurfaceMap
+from bitloc.registration.terrain.ground import Ground
 from bitloc.site import verdict
 from bitloc.site.calibration import Calibration
 from bitloc.site.candidates import Candidate, Matcher, by_fit
@@ -21,6 +22,7 @@ from bitloc.site.proposer import Proposer
 from bitloc.site.region import EVERYWHERE, Region
 from bitloc.site.sample import Sample
 from bitloc.site.sensor import SensorProfile, View
+from bitloc.site.terrain import Terrain
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Finder:
     proposer: Proposer | None
     """None in a map-only site, which tries every place of a region instead."""
     calibration: Calibration
+    terrain: Terrain | None = None
+    """Only on open ground that rolls."""
 
     def locate(self, scan: Scan, region: Region = EVERYWHERE) -> Estimate:
         return self.query(scan, region).locate()[0]
@@ -86,8 +90,20 @@ class Query:
     def locate(self, known: Sequence[Candidate] = ()) -> tuple[Estimate, list[Candidate]]:
         """The estimate, and every candidate, best first, `known` ones included.
 
-        A quick search settles a scan that fits far better than anything else could. The rest get a thorough one.
+        On bare ground its shape alone decides. Where things stand on it they are tried first, and its shape second.
         """
+        finder = self.finder
+        ground = finder.terrain and Ground.of(self.matcher.sample.points)
+        estimate, found = (Estimate(State.SEARCHING), []) if ground and ground.bare else self._by_structure(known)
+        if estimate.T_map_sensor is not None or not (ground and finder.terrain):
+            return estimate, found
+        by_ground, best = finder.terrain.locate(ground, self.matcher, finder.places.positions, self.region)
+        if best is None or by_ground.T_map_sensor is None:
+            return by_ground if ground.bare else estimate, found
+        return replace(by_ground, T_map_sensor=by_ground.T_map_sensor @ self.view.T_level_sensor), [best, *found]
+
+    def _by_structure(self, known: Sequence[Candidate]) -> tuple[Estimate, list[Candidate]]:
+        """A quick search settles a scan that fits far better than anything else could. The rest get a thorough one."""
         matcher, region, finder, found = self.matcher, self.region, self.finder, self.region.keep(list(known))
         if len(matcher.sample.scored) < verdict.MIN_POINTS:
             return Estimate(State.SEARCHING, reason=verdict.TOO_LITTLE), found

@@ -18,6 +18,7 @@ from bitloc.site.places import Places
 from bitloc.site.proposer import Proposer
 from bitloc.site.sensor import SensorProfile
 from bitloc.site.storage import Arrays
+from bitloc.site.terrain import terrain_arrays, terrain_of
 
 _CALIBRATION_NUMBERS = ("tolerance", "usual_fit", "usual_conflict")
 
@@ -28,6 +29,8 @@ def take_apart(finder: Finder) -> tuple[dict[str, Any], dict[str, Arrays]]:
     parts = {"map": surface_arrays(finder.surfaces), "places": places}
     if finder.proposer:
         description["network"], parts["network"] = network_parts(finder.proposer)
+    if finder.terrain:
+        parts["terrain"] = terrain_arrays(finder.terrain)
     return description, parts
 
 
@@ -36,7 +39,8 @@ def put_together(description: dict[str, Any], parts: dict[str, Arrays], threads:
     places = places_of(parts["places"])
     proposer = proposer_of(description["network"], parts["network"], places, threads) if "network" in parts else None
     sensor, calibration = sensor_of(description["sensor"]), calibration_of(parts["places"])
-    return Finder(sensor, surfaces_of(parts["map"]), places, proposer, calibration)
+    terrain = terrain_of(parts["terrain"]) if "terrain" in parts else None
+    return Finder(sensor, surfaces_of(parts["map"]), places, proposer, calibration, terrain)
 
 
 def sensor_of(fields: dict[str, Any]) -> SensorProfile:

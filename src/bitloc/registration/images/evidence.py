@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bitloc.jit import kernel
-from bitloc.registration.images.filters import block_means, blurred, enlarged, filtered, gaussian, warped
+from bitloc.registration.filters import block_means, blurred, enlarged, filtered, gaussian, warped
 
 CELL, RADIUS = 4, 3
 _SIDE = 2 * RADIUS + 1

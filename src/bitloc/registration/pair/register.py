@@ -19,6 +19,7 @@ from bitloc.registration.pair.prior import Prior, checked_covariance
 from bitloc.registration.pair.result import Registration, SolverReport
 from bitloc.registration.pair.search import search
 from bitloc.registration.pair.structure import find_planes, layout
+from bitloc.registration.pair.terrain import Terrain
 from bitloc.registration.refine import MIN_MATCHES
 from bitloc.registration.solver import STOPS
 from bitloc.registration.steps import shifted_covariance, step_between
@@ -57,13 +58,17 @@ def register(
     def usual_period() -> float | None:
         return known.period(describe(*layout(planes()), None)) if known else None
 
-    fits = [pair.fit(prior.pose, prior.pose)]
-    if prior.guessed and not fits[0].objection:
-        fits = [pair.along_posts(fits[0], prior, usual_period)] if prior.is_wide or known else fits
+    first = cache(lambda: pair.fit(prior.pose, prior.pose))
+    if prior.guessed and not first().objection:
+        fits = [pair.along_posts(first(), prior, usual_period) if prior.is_wide or known else first()]
     else:
         # A guess that led nowhere is only further off than it claimed, and still rules out distant look-alikes.
         wide = replace(prior, stated=True) if prior.guessed else prior
-        fits = search(fits[0], find_planes(moving), planes(), wide, usual_period) or fits
+        terrain = Terrain.of(pair, wide)
+        if not (fits := terrain.search() if terrain else []):
+            fits = search(first(), find_planes(moving), planes(), wide, usual_period) or [first()]
+            if terrain and not (fits := terrain.sifted(fits)):
+                return _failure(prior, terrain.objection)
     if fits[0].objection:
         return _failure(prior, fits[0].objection)
     result = _success(prior, fits)

@@ -1,0 +1,1 @@
+"""Finding a pose on open ground from the shape of the ground alone."""

@@ -1,0 +1,124 @@
+"""Laying points on a relief: many rough poses at once, or one with the full diagnosis."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from bitloc.geometry.poses import invert
+from bitloc.geometry.small import row_at, scaled
+from bitloc.jit import kernel
+from bitloc.registration.diagnosis import LEAST_TILT
+from bitloc.registration.equations import (
+    DOUBTFUL_TILT,
+    LEVER,
+    NO_MATCH,
+    NORMAL,
+    RESIDUAL,
+    TILT,
+    lever_of,
+    normal_equations,
+    put_match,
+    room_for_matches,
+    room_for_rows,
+)
+from bitloc.registration.solver import NOTHING_HELD, solve
+from bitloc.registration.steps import take_step, travel
+from bitloc.registration.terrain.ground import Ground
+from bitloc.registration.terrain.relief import DEVIATION, HEIGHT, SLOPE_X, SLOPE_Y, Relief, surface_at
+
+_VAGUEST_M, _DOUBTFUL_M = 0.15, 0.05  # deviations of the surface: for a match, and for one that counts a quarter
+_WIDTHS_M = (1e3, 3.0, 1.0, 0.6, 0.4, 0.3, 0.2, 0.2, 0.15, 0.15)
+_FITS_M, _CHANCE = 0.08, 0.45
+_SLOPE_NOISE = 0.003
+
+
+class ReliefProblem(NamedTuple):
+    """A source's ground on a target's relief and, if the target is a scan too, its ground on the source's relief.
+    Each scan's surface is good only near its sensor, so the two ways cover different parts."""
+
+    source: Ground
+    relief: Relief
+    phases: np.ndarray
+    target: Ground | None = None
+    # A match's tilt only lowers its weight. A slope that is fitted over metres is surer than the core allows any patch
+    # to be, so this brings the total down to that.
+    noisiest_tilt: float = _SLOPE_NOISE**2 - LEAST_TILT
+
+    @property
+    def T_level_target(self) -> np.ndarray:
+        return self.target.T_level_cloud if self.target else np.eye(4)
+
+    def match(self, pose: np.ndarray, motion: np.ndarray, count: int) -> np.ndarray:
+        """For a pose between the clouds' own frames."""
+        source, target = self.source, self.target
+        level = pose @ source.T_level_cloud.T
+        if target is None:
+            return match_relief(self.relief, source.points[:count], self.phases, level, motion)
+        level, share = target.T_level_cloud @ level, min(max(count // 2, count - len(target.points)), len(source.points))
+        ahead = match_relief(self.relief, source.points[:share], self.phases, level, motion)
+        back = match_relief(source.relief, target.points[: count - share], self.phases, invert(level), motion)
+        back[LEVER : LEVER + 3] = (target.points[: count - share] - level[:3, 3]).T
+        back[NORMAL : NORMAL + 3] = -level[:3, :3] @ back[NORMAL : NORMAL + 3]
+        matches = np.hstack([ahead, back])
+        for row in (LEVER, NORMAL):
+            matches[row : row + 3] = target.T_level_cloud[:3, :3].T @ matches[row : row + 3]
+        return matches
+
+
+def roughness(ground: Ground) -> float:
+    """How far a cloud's own points typically lie from its relief: the range noise, and any grass or gravel."""
+    misses = abs(match_relief(ground.relief, ground.points[:500], np.zeros(500), np.eye(4), np.zeros(0))[RESIDUAL])
+    return float(1.48 * np.median(misses[misses < NO_MATCH])) if (misses < NO_MATCH).any() else 0.0
+
+
+def surface_deviations(matches: np.ndarray) -> np.ndarray:
+    return _DOUBTFUL_M * np.sqrt(matches[TILT] / DOUBTFUL_TILT)
+
+
+@kernel
+def match_relief(relief: Relief, points: np.ndarray, phases: np.ndarray, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
+    """Each point with the ground straight above or below it."""
+    nodes, x, y, cell = relief
+    matches = room_for_matches(len(points))
+    for p in range(len(points)):
+        lever = lever_of(pose, motion, row_at(points, p, 0), phases[p])
+        u, v = (lever[0] + pose[0, 3] - x) / cell, (lever[1] + pose[1, 3] - y) / cell
+        deviation, normal, above = surface_at(nodes, u, v, DEVIATION), (0.0, 0.0, 1.0), 0.0
+        if deviation < _VAGUEST_M:
+            along_x, along_y = surface_at(nodes, u, v, SLOPE_X), surface_at(nodes, u, v, SLOPE_Y)
+            normal = scaled((-along_x, -along_y, 1.0), 1 / math.sqrt(1 + along_x * along_x + along_y * along_y))
+            above = lever[2] + pose[2, 3] - surface_at(nodes, u, v, HEIGHT)
+        tilt = DOUBTFUL_TILT * (deviation / _DOUBTFUL_M) ** 2
+        put_match(matches, p, lever, normal, (0.0, 0.0, above), tilt, p, deviation < _VAGUEST_M)
+    return matches
+
+
+@kernel
+def screen(relief: Relief, points: np.ndarray, poses: np.ndarray) -> np.ndarray:
+    """Drop poses on the plan onto the relief and slide them home, in place. Returns how well each fits beyond chance."""
+    count, still, step = len(points), np.zeros(0), np.zeros(6)
+    phases, rows, system, scores = np.zeros(count), room_for_rows(count), np.empty((6, 7)), np.zeros(len(poses))
+    for n in range(len(poses)):
+        for stage, width in enumerate(_WIDTHS_M):
+            matches = match_relief(relief, points, phases, poses[n], still)
+            if stage == 0:  # from any height, straight down
+                total, found = 0.0, 1e-9
+                for p in range(count):
+                    if matches[NORMAL + 2, p] > 0:
+                        total, found = total + matches[RESIDUAL, p] / matches[NORMAL + 2, p], found + 1
+                poses[n, 2, 3] -= total / found
+                continue
+            normal_equations(matches, phases, width, still, rows, system)
+            # Until the tilt is right, the slopes would carry the pose anywhere.
+            stiffness = 1e-3 + system[2, 2] * (10.0 if stage == 1 else 2e-4)
+            for i, lever in enumerate((1.0, 1.0, 0.0, 0.0, 0.0, 15.0)):
+                system[i, i] += 1e-3 + stiffness * lever * lever
+            solve(system, NOTHING_HELD, NOTHING_HELD, step, step)
+            take_step(poses[n], step)
+            if stage > 5 and travel(step) < 0.05:
+                break
+        for p in range(count):
+            if matches[RESIDUAL, p] < NO_MATCH:
+                scores[n] += 1 / (1 + (matches[RESIDUAL, p] / _FITS_M) ** 2) - _CHANCE
+    return scores
