@@ -13,6 +13,7 @@ from bitloc.progress import Progress, tracked
 from bitloc.registration.equations import DISTANCE, RESIDUAL, TILT
 from bitloc.registration.icp import FLAT_TILT
 from bitloc.registration.surface_map import SurfaceMap
+from bitloc.registration.terrain.ground import Ground
 from bitloc.site.calibration import Calibration
 from bitloc.site.candidates import DISTINCT_DEG, DISTINCT_M, Matcher
 from bitloc.site.finder import THOROUGH, Finder
@@ -27,7 +28,9 @@ _HINT_M = 20.0
 def measure_fit(surfaces: SurfaceMap, sensor: SensorProfile, held_out: list[PosedView]) -> Calibration:
     """The tolerance and the usual fit, from views that are not in the map; no look-alikes yet."""
     held_out = held_out[:: max(1, len(held_out) // 100)]
-    matchers = [Matcher(surfaces, _FIRST_TOLERANCE_M, Sample(posed.view, sensor.scale)) for posed in held_out]
+    grounds = [Ground.of(posed.view.points) for posed in held_out[:: len(held_out) // 9 + 1]]
+    bare = 2 * sum(bool(ground and ground.bare) for ground in grounds) > len(grounds)
+    matchers = [Matcher(surfaces, _FIRST_TOLERANCE_M, Sample(posed.view, sensor.scale, bare)) for posed in held_out]
     aligned = [m.register(posed.T_local_level[None], 1)[0] for m, posed in zip(matchers, held_out, strict=True)]
     matches = np.hstack([m.matches(c.pose, c.motion) for m, c in zip(matchers, aligned, strict=True)])
     residuals = abs(matches[RESIDUAL, (matches[TILT] < FLAT_TILT) & (matches[DISTANCE] < surfaces.fine.voxel)])
@@ -36,7 +39,7 @@ def measure_fit(surfaces: SurfaceMap, sensor: SensorProfile, held_out: list[Pose
     scored = [matcher.score(c.pose, c.motion) for matcher, c in zip(matchers, aligned, strict=True)]
     fit = float(np.median([candidate.fit for candidate in scored]))
     conflict = float(np.percentile([m.conflict(c) for m, c in zip(matchers, scored, strict=True)], 70))
-    return Calibration(tolerance, fit, conflict, np.empty((0, 4, 4)), np.empty((0, 4, 4)), np.empty(0), np.empty(0))
+    return Calibration(tolerance, fit, conflict, np.empty((0, 4, 4)), np.empty((0, 4, 4)), np.empty(0), np.empty(0), bare)
 
 
 def hinted(finder: Finder, position: np.ndarray) -> Region:

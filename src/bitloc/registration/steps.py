@@ -11,7 +11,7 @@ TYPICAL_LEVER_M = 15.0
 
 
 @inline
-def _turned(v: Vector, turn: Vector) -> Vector:
+def turned(v: Vector, turn: Vector) -> Vector:
     angle = math.sqrt(dot(turn, turn)) + 1e-12
     swept = cross(turn, v)
     return plus(plus(v, swept, math.sin(angle) / angle), cross(turn, swept), 2 * (math.sin(angle / 2) / angle) ** 2)
@@ -21,7 +21,7 @@ def _turned(v: Vector, turn: Vector) -> Vector:
 def take_step(pose: np.ndarray, step: np.ndarray) -> None:
     for axis in range(3):
         column = pose[0, axis], pose[1, axis], pose[2, axis]
-        pose[0, axis], pose[1, axis], pose[2, axis] = _turned(column, (step[3], step[4], step[5]))
+        pose[0, axis], pose[1, axis], pose[2, axis] = turned(column, (step[3], step[4], step[5]))
         pose[axis, 3] += step[axis]
 
 

@@ -16,6 +16,7 @@ from bitloc.io.trajectories import write_trajectory
 from bitloc.jit import thread_map
 from bitloc.progress import Progress, silent, tracked
 from bitloc.simulation import raycast
+from bitloc.simulation.paint import Paint
 from bitloc.simulation.scene import Scene
 from bitloc.simulation.scenes import SCENES
 from bitloc.simulation.sensors import Sensor
@@ -29,6 +30,7 @@ class SimulatedDrive:
     """Scans that are cast when asked for, the same every time. `trajectory` holds the true poses."""
 
     stamps_assumed = deskewed = False
+    paint: Paint | None = None
 
     def __init__(self, scene: Scene, sensor: Sensor, spacing: float, reverse: bool, skew: bool, seed: tuple[int, int]):
         self.scene, self.sensor, self._reverse, self._skew, self._seed = scene, sensor, reverse, skew, seed
@@ -61,6 +63,10 @@ class SimulatedDrive:
             times * self._skew, rng.exponential(size=len(times)), float(sensor.max_range),
             *self.scene.world.packed, *self._movers_at(stamp, knots[0, :, 3]),
         )  # fmt: skip
+        if self.paint:
+            rays = directions * np.minimum(ranges, sensor.max_range)[:, None]
+            places = np.einsum("nij,nj->ni", poses[:, :, :3], rays) + poses[:, :, 3]
+            brightness *= self.paint.gains(places, rays, self._seed[0], rng)
         ranges += rng.normal(0, sensor.noise, len(ranges))
         seen = np.isfinite(ranges) & (ranges > 0.3) & (rng.random(len(ranges)) > _DROPOUT)
         intensity = (255 * brightness + rng.normal(0, 2, len(ranges))).clip(0, 255)
@@ -124,14 +130,16 @@ class SimulatedDrive:
 
 def simulate(
     kind: str = "town", seed: int = 0, *, day: int = 0, reverse: bool = False, spacing: float = 1.0,
-    sensor: Sensor | None = None, skew: bool = True, **scene_options: float | None,
+    sensor: Sensor | None = None, skew: bool = True, paint: Paint | None = None, **scene_options: float | None,
 ) -> SimulatedDrive:  # fmt: skip
     """A drive through a scene of `SCENES`, a scan every `spacing` metres.
 
     `reverse` travels the other way, in the other lane. With `skew`, the sensor moves during each sweep and the scans
-    carry point times. Other options, such as `length`, go to the scene.
+    carry point times. `paint` changes their intensity. Other options, such as `length`, go to the scene.
     """
     if kind not in SCENES:
         raise BitlocError(f"There is no scene {kind!r}. Choose from {', '.join(SCENES)}.")
     scene = SCENES[kind](np.random.default_rng([seed, 0]), np.random.default_rng([seed, day, 1]), **scene_options)
-    return SimulatedDrive(scene, sensor or scene.sensor, spacing, reverse, skew, (seed, day))
+    drive = SimulatedDrive(scene, sensor or scene.sensor, spacing, reverse, skew, (seed, day))
+    drive.paint = paint
+    return drive

@@ -26,6 +26,8 @@ class Calibration:
     impostor_fits: np.ndarray
     footprints: np.ndarray
     """How many cells of the plan each scan's structure covered."""
+    bare: bool = False
+    """Whether the site is rolling ground with nothing on it, so that the ground itself must count in a fit."""
 
     @cached_property
     def _keys(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

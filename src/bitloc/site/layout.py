@@ -73,13 +73,14 @@ def places_of(arrays: Arrays) -> Places:
 
 def calibration_arrays(calibration: Calibration) -> Arrays:
     numbers = np.array([getattr(calibration, name) for name in _CALIBRATION_NUMBERS])
-    return {"numbers": numbers} | {name: getattr(calibration, name) for name in TABLES}
+    return {"numbers": numbers, "bare": np.array([calibration.bare])} | {name: getattr(calibration, name) for name in TABLES}
 
 
 def calibration_of(arrays: Arrays) -> Calibration:
     fields: dict[str, Any] = {name: _floats(arrays[name], *shape) for name, shape in TABLES.items()}
     if {len(table) for table in fields.values()} != {max(1, len(fields["poses"]))}:
         raise ValueError("its look-alike tables differ in size")
+    fields["bare"] = "bare" in arrays and bool(arrays["bare"][0])
     return Calibration(**dict(zip(_CALIBRATION_NUMBERS, arrays["numbers"].tolist(), strict=True)), **fields)
 
 

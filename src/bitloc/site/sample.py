@@ -19,7 +19,7 @@ class Sample:
     `points` mixes structure with enough ground to hold height and tilt; `structure` has no ground, upright first.
     """
 
-    def __init__(self, view: View, scale: float):
+    def __init__(self, view: View, scale: float, bare: bool = False):
         kinds = _classify(view.points, view.height, scale / 24, 1.5 * ground_band(scale))
         order = np.argsort(kinds, kind="stable")
         upright, other, _ = np.bincount(kinds, minlength=3)
@@ -29,10 +29,10 @@ class Sample:
         self.moving = phases.stamp is not None
         mixed = _interleave(order, upright, other)
         self.points, self.phases = view.points.take(mixed, axis=0), phases._replace(values=phases.values[mixed])
-        scored = np.flatnonzero(kinds[mixed] != GROUND)[:_SCORED]
+        scored = np.flatnonzero((kinds[mixed] != GROUND) | bare)[:_SCORED]
         self.scored, self.scored_phases = self.points.take(scored, axis=0), self.phases.values[scored]
         self.scored_at = scored
-        self.scored_upright = kinds[mixed[scored]] == UPRIGHT
+        self.scored_upright = (kinds[mixed[scored]] == UPRIGHT) | bare
         self.weights = _footprint_weights(self.scored, scale / 12)
         self._scale = scale
 

@@ -15,6 +15,7 @@ from bitloc.geometry.scan import Scan, as_scan
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.clouds import check_cloud_destination, write_cloud
 from bitloc.io.trajectories import write_trajectory
+from bitloc.registration.terrain.ground import made_up_scan
 from bitloc.site import layout, storage
 from bitloc.site.check import SelfCheck
 from bitloc.site.estimate import Estimate, Hypothesis
@@ -54,6 +55,8 @@ class Site:
             )
         site, somewhere = site.on(device), Region(site.finder.places.positions[0], np.eye(3), 1.0)
         site.finder.locate(Scan(np.random.default_rng(0).normal(0, site.sensor.scale / 2, (300, 3))), somewhere)
+        if site.finder.terrain:
+            site.finder.locate(Scan(made_up_scan() @ site.sensor.R_mount_sensor), somewhere)
         return site
 
     def on(self, device: str) -> "Site":
@@ -104,6 +107,8 @@ class Site:
     def __str__(self) -> str:
         fine, places = self.finder.surfaces.fine, self.finder.places
         kind = "Site" if self.finder.proposer else "Map-only site, which needs an initial pose or a GNSS hint"
+        if terrain := self.finder.terrain:
+            kind = f"{'Site' if self.finder.proposer else 'Map-only site'} on open ground, with {terrain}"
         bounds = " to ".join(f"({x:.0f}, {y:.0f}, {z:.0f})" for x, y, z in self.bounds())
         return (
             f"{kind}: {len(fine.surfels):,} surfels of {100 * fine.voxel:.0f} cm, and {len(places.positions):,} places "

@@ -10,7 +10,7 @@ from bitloc.registration.surface_map import SurfaceMap
 from bitloc.registration.terrain import search
 from bitloc.registration.terrain.fingerprints import OFFSETS
 from bitloc.registration.terrain.ground import LEAST_RELIEF_M, OPEN, Ground, unevenness
-from bitloc.registration.terrain.landmarks import Landmarks
+from bitloc.registration.terrain.landmarks import KINDS, Landmarks
 from bitloc.registration.terrain.matching import ReliefProblem
 from bitloc.registration.terrain.relief import DEVIATION, UNKNOWN, Cells, Relief
 from bitloc.site.candidates import Candidate, Matcher
@@ -38,6 +38,10 @@ class Terrain:
             return None
         relief = Cells.of(surfaces.fine.points(), *corners).relief()
         return cls(relief, Landmarks.of(relief))
+
+    def __str__(self) -> str:
+        counts = np.bincount(self.dictionary.kinds, minlength=len(KINDS))
+        return ", ".join(f"{count} {kind}s" for count, kind in zip(counts, KINDS, strict=True))
 
     def locate(
         self, ground: Ground, matcher: Matcher, places: np.ndarray, region: Region

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from bitloc.errors import BitlocError
 from bitloc.site.estimate import Estimate, State
+from bitloc.tracking.markings import Markings
 from bitloc.tracking.motion import BIAS
 from bitloc.tracking.reckoning import warm_up
 from bitloc.tracking.sensing import Senses
@@ -26,6 +27,7 @@ class Tracker:
         self.settings = settings or Settings()
         self._senses, self._estimate = Senses(self.settings), Estimate(State.SEARCHING, reason=NO_SCAN)
         self._track: Track | None = None
+        self._markings = Markings()
         warm_up()
 
     def add_imu(self, stamp: float, gyro: ArrayLike, acceleration: ArrayLike) -> None:

@@ -5,9 +5,11 @@ import numpy as np
 from bitloc.errors import BitlocError
 from bitloc.geometry.poses import checked_pose, make_pose, yaw_rotation
 from bitloc.geometry.scan import Scan, as_scan
+from bitloc.registration.refine import Alignment
 from bitloc.registration.steps import apart
 from bitloc.site import verdict
 from bitloc.site.candidates import DISTINCT_M, Candidate
+from bitloc.site.challenge import LOOSEST_M
 from bitloc.site.estimate import Estimate, State
 from bitloc.site.finder import Query
 from bitloc.site.region import EVERYWHERE, Region
@@ -47,6 +49,7 @@ class Localizer(Tracker):
         self._most_conflict = self._calibration.usual_conflict + _EXTRA_CONFLICT
         self._learned: Motion | None = None
         self._reckoner: Reckoner | None = None
+        self._aligned: Alignment | None = None
         self.reset(initial_pose)
 
     def reset(self, initial_pose: np.ndarray | None = None) -> None:
@@ -69,10 +72,20 @@ class Localizer(Tracker):
         if estimate is None or self._is_adrift(estimate):
             self._lose()
             estimate = self._search(query, frame)
+        estimate = self._with_markings(estimate, scan)
         self._estimate, self._unseen = estimate, self._unseen + 1
         if estimate.T_map_sensor is not None:
             self._last_known, self._unseen = estimate.T_map_sensor[:3, 3], 0
         return self._published(estimate)
+
+    def _with_markings(self, estimate: Estimate, scan: Scan) -> Estimate:
+        """They measure the steps along a tunnel. The direction stays weak if the place along it was never well known."""
+        track, alignment, self._aligned = self._track, self._aligned, None
+        if track is None or (measured := self._markings.follow(track, scan, alignment)) is None:
+            return estimate
+        weak = tuple(way for n, way in enumerate(estimate.weak) if n != measured or track.deviation > LOOSEST_M)
+        state = State.TRACKING if estimate.state is State.DEGRADED and not weak else estimate.state
+        return track.estimate(state, weak, estimate.fit)
 
     def _vicinity(self) -> Region:
         """With no network, searches keep to where the sensor was last, more loosely the longer ago that was."""
@@ -132,7 +145,7 @@ class Localizer(Tracker):
         fresh = self._coasted or track is not self._track
         self._usual_fit += (sighting.fit - self._usual_fit) * (1.0 if fresh else 0.3)
         self._track, self._reckoner, self._coasted, self._hint, self._hypotheses.carried = track, None, 0, None, []
-        weak = sighting.weak()
+        weak, self._aligned = sighting.weak(), sighting.alignment
         return track.estimate(State.DEGRADED if weak else State.TRACKING, weak, sighting.fit)
 
     def _coast(self, track: Track, query: Query, frame: Frame) -> Estimate | None:
@@ -142,6 +155,7 @@ class Localizer(Tracker):
         self._coasted += 1
         if alignment := self._reckoner.follow(frame):
             self._reckoner.extend(frame, alignment, self.site.sensor.scale / 7)
+            self._aligned = alignment
             return track.estimate(State.COASTING, alignment.diagnosis.weak(alignment.pose[:3, 3]))
         # A blocked scan sees less than the map. One that sees through it was taken somewhere else.
         conflict = query.matcher.conflict(query.matcher.score(*track.expected(frame)))

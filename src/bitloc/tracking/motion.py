@@ -29,6 +29,7 @@ class Motion:
         self._calmest = np.repeat([settings.acceleration, settings.angular_acceleration], 3) ** 2
         self._liveliness, self._seconds, self._predicted = self._calmest, 0.0, np.zeros(6)
         self._turn_memory, self._last_rate = np.full((2, 3), 1e-2), np.zeros(3)
+        self._forwards = False
         self.sensed = False
         """Whether wheels measured the last interval."""
 
@@ -75,6 +76,7 @@ class Motion:
         if interval.unknown:
             self.covariance[POSE, POSE] += (np.outer(velocity, velocity) + np.diag(wander[TWIST])) * interval.unknown**2
         self._seconds, self._predicted, self.sensed = span, self.twist.copy(), interval.odometry is not None
+        self._forwards = seconds > 0
 
     def correct(self, pose: np.ndarray, covariance: np.ndarray, held: np.ndarray) -> None:
         """Take in a registered pose. `held` projects onto the components that it did not measure.
@@ -96,6 +98,25 @@ class Motion:
         if self._seconds and self.covariance[6, 6] < _ANY_TWIST[0] ** 2:
             change = np.minimum((self.twist - self._predicted) ** 2 / self._seconds, 4 * self._liveliness)
             self._liveliness = np.maximum(0.8 * self._liveliness + 0.2 * 2 * change, self._calmest)
+
+    @property
+    def seconds(self) -> float:
+        """Of the last interval, if it went forwards."""
+        return self._seconds * self._forwards
+
+    def travel(self, axis: np.ndarray) -> tuple[float, float]:
+        """The metres moved along an axis in the last interval, and their deviation."""
+        row = self._travel_row(axis)
+        return float(row @ self.values), float(np.sqrt(abs(row @ self.covariance @ row)))
+
+    def observe_travel(self, twist: np.ndarray, metres: float, deviation: float) -> None:
+        """Take in the distance moved along a weak twist in the last interval. The pose slides only along that."""
+        row, before = self._travel_row(twist[:3]), self.pose
+        self._observe(row[None], np.array([metres - row @ self.values]), np.array([[deviation**2]]))
+        self.pose = moved(before, screw_step(twist * (twist[:3] @ (self.pose - before)[:3, 3])))
+
+    def _travel_row(self, axis: np.ndarray) -> np.ndarray:
+        return self.seconds * axis @ self.pose[:3, :3] @ _EYE[SPEED]
 
     def _observe_odometry(self, twist: np.ndarray, span: float) -> None:
         metres, angle = np.linalg.norm(twist[:3]) * span, np.linalg.norm(twist[3:]) * span

@@ -36,6 +36,7 @@ class Odometry(Tracker):
                 self._track = Track(Motion(np.eye(4), 1e-12 * np.eye(6), self.settings, self._senses.resting_bias()))
                 self._reckoner = Reckoner(self._track)
                 self._reckoner.extend(frame, None, 0.0)
+                self._markings.follow(self._track, scan, None)
                 self._estimate = self._track.estimate(State.TRACKING)
             return self._estimate
         track, reckoner = self._track, self._reckoner
@@ -47,9 +48,11 @@ class Odometry(Tracker):
         if self._misses >= _PATIENCE:
             reckoner.restart()
             self._misses, self.restarts = 0, self.restarts + 1
+        measured = self._markings.follow(track, scan, alignment)
         if alignment or not track.keyframes:
             reckoner.extend(frame, alignment, self._scale / 7)
         weak = alignment.diagnosis.weak(track.motion.pose[:3, 3]) if alignment else ()
+        weak = tuple(direction for n, direction in enumerate(weak) if n != measured)
         self._estimate = track.estimate(
             State.COASTING if not alignment else State.DEGRADED if weak else State.TRACKING, weak
         )

@@ -12,6 +12,7 @@ from bitloc.registration.pair.cloud import Cloud, PlaneProblem
 from bitloc.registration.pair.patches import LEAST_ROUGH_TILT
 from bitloc.registration.pair.register import register
 from bitloc.registration.refine import Alignment, agreement, refine
+from bitloc.registration.terrain.ground import made_up_scan
 from bitloc.tracking.landmarks import by_landmarks, mostly_standing
 from bitloc.tracking.motion import POSE, TWIST
 from bitloc.tracking.track import Frame, Keyframe, Track
@@ -49,7 +50,7 @@ class Reckoner:
         prior = invert(self._T_world_map) @ expected
         problem, attempt = self._first_attempt(frame, prior, motion)
         ratios = attempt[0].diagnosis.ratios
-        in_the_open = (ratios < SEEN).sum() > 1 and not track.motion.sensed
+        in_the_open = (ratios < SEEN).sum() > 1 and not track.motion.sensed and not _is_pipe(attempt[0])
         newly_doubtful = ratios.min() < (FIRM if self._is_loose() else SEEN) and not track.held.any()
         rough = None
         if attempt[1] < max(_GOOD, 0.8 * self._usual) or in_the_open or newly_doubtful:
@@ -172,13 +173,20 @@ class Reckoner:
 @cache
 def warm_up() -> None:
     """Run the kernels that only hard scans need, so that none of those waits for a compiler. A field with posts
-    sends registration down all of its paths."""
+    and bare hills send registration down all of its paths."""
     rng = np.random.default_rng(0)
     rays = rng.normal((0, 0, -1), (3, 3, 0.2), (12_000, 3))
     posts = rng.uniform((-6, -6, -0.8), (6, 6, -0.8), (8, 1, 3)) + rng.normal(0, (0.02, 0.02, 0.25), (8, 40, 3))
     points = np.vstack([rays * (-1.5 / rays[:, 2:]), *posts])
-    register(points, points)
+    for cloud in (points, made_up_scan()):
+        register(cloud, cloud)
     straightened(points, np.zeros(len(points)), np.eye(4), np.zeros(0))
+
+
+def _is_pipe(alignment: Alignment) -> bool:
+    """Weak along one axis and about the same. Its far wall would pass for something that stands on the ground."""
+    weak = alignment.diagnosis.weak_twists
+    return len(weak) == 2 and not weak[0, 3:].any() and abs(weak[0, :3] @ weak[1, 3:]) > 0.95
 
 
 def _is_leafy(alignment: Alignment) -> bool:

@@ -119,6 +119,12 @@ class Track:
         self.note_sweep(frame, alignment.motion)
         self._sweep_twist = before + (self._sweep_twist - before) / doubt
 
+    def absorb_travel(self, twist: np.ndarray, metres: float, deviation: float) -> None:
+        """Take in the distance moved since the last scan along a weak twist, which the next sweep will go on with."""
+        self.motion.observe_travel(twist, metres, deviation)
+        own = rotated(self.motion.pose.T.copy(), twist)
+        self._sweep_twist = self._sweep_twist + own * (own[:3] @ (self.motion.twist - self._sweep_twist)[:3])
+
     def note_sweep(self, frame: Frame, motion: np.ndarray, first: bool = False) -> None:
         """The `first` sweep is all that is known of the twist."""
         if len(motion):

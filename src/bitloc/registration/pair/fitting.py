@@ -44,6 +44,8 @@ class Fit:
     repeats: list[np.ndarray] = field(default_factory=list)
     """Other poses, slid along a row of posts, that the clouds and the prior both allow."""
     period: float | None = None
+    marked: float | None = None
+    """The deviation, in metres, to which markings have measured the one weak shift."""
 
     @property
     def pose(self) -> np.ndarray:

@@ -11,10 +11,12 @@ from bitloc.geometry.poses import checked_pose
 from bitloc.geometry.scan import Scan, as_points
 from bitloc.jit import side_by_side
 from bitloc.registration.diagnosis import WeakDirection
+from bitloc.registration.markings.strip import has_intensity, lone_shift
 from bitloc.registration.pair.bounds import Bounds
 from bitloc.registration.pair.cloud import Cloud
 from bitloc.registration.pair.dictionary import StructureDictionary, describe
 from bitloc.registration.pair.fitting import Fit, Pair
+from bitloc.registration.pair.markings import by_markings
 from bitloc.registration.pair.prior import Prior, checked_covariance
 from bitloc.registration.pair.result import Registration, SolverReport
 from bitloc.registration.pair.search import search
@@ -35,7 +37,8 @@ def register(
     """Find T_target_source: refine a guess that is good to about half a metre or, with none, search for one.
 
     Directions that the clouds do not fix stay at the guess (or at no motion), within `bounds`, and keep the guess's
-    covariance. With a `dictionary` file, scenes are labelled and remembered there; otherwise nothing is kept.
+    covariance. A weak translation is read from the markings on the walls, if both scans have intensity.
+    With a `dictionary` file, scenes are labelled and remembered there; otherwise nothing is kept.
     """
     if not (isinstance(threads, int) and threads >= 1):
         raise BitlocError(f"`threads` must be a whole number of 1 or more, not {threads!r}.")
@@ -71,6 +74,8 @@ def register(
                 return _failure(prior, terrain.objection)
     if fits[0].objection:
         return _failure(prior, fits[0].objection)
+    if source is not target and has_intensity(source) and has_intensity(target):
+        fits = by_markings(source, target, fits, prior)
     result = _success(prior, fits)
     if known:
         return replace(result, scene=known.learn(describe(*layout(planes()), fits[0].period)).label)
@@ -90,8 +95,15 @@ def _failure(prior: Prior, reason: str) -> Registration:
 def _success(prior: Prior, fits: list[Fit]) -> Registration:
     fit = fits[0]
     alignment, weak = fit.alignment, fit.alignment.diagnosis.weak(fit.pose[:3, 3])
-    covariance = fit.covariance(prior.covariance)
-    clamped = prior.clamped(fit.pose, alignment.slides) if weak else None
+    spread, slides = prior.covariance, alignment.slides if weak else np.zeros((0, 6))
+    recovered: tuple[WeakDirection, ...] = ()
+    if fit.marked is not None and (n := lone_shift(slides)) is not None:
+        along = np.zeros((6, 6))
+        along[:3, :3] = alignment.diagnosis.held[:3, :3]
+        spread = (np.eye(6) - along) @ spread @ (np.eye(6) - along) + fit.marked**2 * along
+        weak, slides, recovered = weak[:n] + weak[n + 1 :], np.delete(slides, n, axis=0), (weak[n],)
+    covariance = fit.covariance(spread)
+    clamped = prior.clamped(fit.pose, slides) if weak else None
     pose = fit.pose if clamped is None else clamped
     others = [*fit.repeats, *(other for rival in fits[1:] for other in (rival.pose, *rival.repeats))]
     if others:
@@ -106,6 +118,7 @@ def _success(prior: Prior, fits: list[Fit]) -> Registration:
         shifted_covariance(covariance, pose[:3, :3] @ prior.T_local_source[:3, 3]),
         converged=True,
         weak=tuple(direction.in_frame(prior.T_target_local) for direction in weak),
+        recovered=tuple(direction.in_frame(prior.T_target_local) for direction in recovered),
         candidates=tuple(map(prior.in_clouds, [pose, *others])) if others else (),
         period=fit.period,
         clamped=clamped is not None,

@@ -1,9 +1,14 @@
 """Posts along a weak direction: their period, and every shift that lays one cloud's on the other's."""
 
+import math
+
 import numpy as np
 from scipy.ndimage import gaussian_filter1d, maximum_filter1d
 from scipy.spatial import KDTree
-from scipy.spatial.transform import Rotation
+
+from bitloc.geometry.small import cross, dot, plus, put_row, row_at, scaled, unit
+from bitloc.jit import kernel
+from bitloc.registration.steps import turned
 
 REACH_M = 20.0
 _BIN_M, _BLUR_BINS = 0.05, 3
@@ -12,17 +17,23 @@ _SAME_PLACE_M = 0.3  # across the twist
 _MAX_SHIFTS = 13
 
 
+@kernel
 def unroll(points: np.ndarray, twist: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """How far along a twist of unit speed each point lies, and where it is once slid back to the origin's section."""
-    along, section = np.zeros(len(points)), points
-    ahead, spin = twist[:3] / np.linalg.norm(twist[:3]), twist[3:]
-    for _ in range(4 if np.linalg.norm(spin) > 1e-4 else 1):
-        amount = section @ ahead / np.maximum((twist[:3] + np.cross(spin, section)) @ ahead, 0.5)
-        halfway = Rotation.from_rotvec(-amount[:, None] / 2 * spin)
-        chord = amount * np.sinc(amount * np.linalg.norm(spin) / (2 * np.pi))
-        section = halfway.apply(halfway.apply(section) - chord[:, None] * twist[:3])
-        along += amount
-    return along, section
+    along, sections = np.zeros(len(points)), np.empty((len(points), 3))
+    shift, spin = (twist[0], twist[1], twist[2]), (twist[3], twist[4], twist[5])
+    ahead, rate = unit(shift), math.sqrt(dot(spin, spin))
+    for p in range(len(points)):
+        section = row_at(points, p, 0)
+        for _ in range(4):
+            amount = dot(section, ahead) / max(dot(plus(shift, cross(spin, section), 1.0), ahead), 0.5)
+            half, halfway = amount * rate / 2 + 1e-12, scaled(spin, -amount / 2)
+            section = turned(plus(turned(section, halfway), shift, -amount * math.sin(half) / half), halfway)
+            along[p] += amount
+            if abs(dot(section, ahead)) < 1e-3:
+                break
+        put_row(sections, p, 0, section)
+    return along, sections
 
 
 def period(along: np.ndarray) -> float | None:

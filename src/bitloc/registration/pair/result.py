@@ -51,6 +51,8 @@ class Registration:
     information: np.ndarray | None = None
     """The 6×6 Gauss-Newton matrix."""
     solver: SolverReport | None = None
+    recovered: tuple[WeakDirection, ...] = ()
+    """Directions that geometry left weak, and that the markings on the walls have measured."""
 
     @property
     def ambiguous(self) -> bool:
@@ -67,6 +69,7 @@ class Registration:
             f"T_target_source:\n{rows}",
             f"{self.overlap:.0%} of the source lies on the target's surfaces, within {100 * self.rms:.1f} cm (RMS).",
             *(self.findings() or [_ALL_SEEN]),
+            *(f"{describe(weak)} was measured from the markings on the walls." for weak in self.recovered),
             f"Deviation: at most {shift:.3f} m and {np.degrees(turn):.2f} deg.",
         ]
         return "\n".join(lines + [f"Scene: {self.scene}."] * bool(self.scene))

@@ -64,6 +64,12 @@ def unevenness(points: np.ndarray) -> float:
     return float(1.48 * np.median(abs(heights - np.median(heights))))
 
 
+def made_up_scan() -> np.ndarray:
+    """Of rolling ground, for running the kernels before a real scan has to wait for them."""
+    x, y = np.random.default_rng(0).uniform(-14, 14, (2, 4000))
+    return np.column_stack([x, y, 0.6 * np.sin(x / 3) * np.cos(y * y / 40 + x / 9) - 1.8])
+
+
 def _up(points: np.ndarray) -> np.ndarray:
     """A sensor is above the ground, and blind to that just below it. In a cloud with no such hole, z points up."""
     some = points[:: len(points) // 3000 + 1]

@@ -1,0 +1,86 @@
+"""How far one strip is shifted from another. Correlation lists the shifts that fit, the prior chooses if there are
+several, and the image network measures the one chosen and says whether the walls really show it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import fft
+from scipy.ndimage import maximum_filter1d
+
+from bitloc.registration.filters import block_means
+from bitloc.registration.images import network
+from bitloc.registration.images.evidence import CELL
+from bitloc.registration.markings.strip import COLUMNS, PADDED, PIXEL_M, ROWS, Strip
+
+REACH_M = 8.0
+RIVAL = 0.7
+"""A peak with this share of the highest one's correlation fits about as well."""
+_LEAST_CORRELATION, _LEAST_ENERGY = 0.35, 60.0
+_LEAST_SHARED, _LINE_ROWS = 300.0, 4
+_STILL_M = 0.15
+_TILE, _TILES, _LEAST_CELLS, _WARM = 24, 10, 8, 0.5
+
+
+class Peaks(NamedTuple):
+    metres: np.ndarray
+    """From the target's section to the source's."""
+    best: float
+    """The highest correlation."""
+
+
+class Shift(NamedTuple):
+    metres: float
+    deviation: float
+
+
+def peaks(source: Strip, target: Strip) -> Peaks:
+    if not (source.is_marked and target.is_marked):
+        return Peaks(np.zeros(0), 0.0)
+    mine, theirs, lags = source.spectra.conj(), target.spectra, np.arange(-round(REACH_M / PIXEL_M), round(REACH_M / PIXEL_M))
+    products = [np.einsum("ij,ij->j", mine[a], theirs[b]) for a, b in ((0, 0), (1, 2), (2, 1))]
+    shared, my_energy, their_energy = fft.irfft(products, PADDED)[:, lags]
+    curve = shared / np.sqrt((abs(my_energy) + _LEAST_ENERGY) * (abs(their_energy) + _LEAST_ENERGY))
+    high = (curve == maximum_filter1d(curve, 9)) & (curve > RIVAL * curve.max()) & (curve.max() > _LEAST_CORRELATION)
+    return Peaks(lags[high] * PIXEL_M, float(curve.max()))
+
+
+def measure(
+    source: Strip, target: Strip, found: Peaks, possible: Callable[[float], bool], likely: Callable[[float], bool],
+    painted: bool = False,
+) -> Shift | None:  # fmt: skip
+    """A lone peak need only be `possible`. Of several, just one may be `likely`. `painted` says that the target's marks
+    are known to be on the walls."""
+    chosen = [metres for metres in found.metres.tolist() if (possible if len(found.metres) == 1 else likely)(metres)]
+    if len(chosen) != 1 or (abs(chosen[0]) < _STILL_M and not (painted or target.is_surely_painted)):
+        return None
+    lag = round(chosen[0] / PIXEL_M)
+    mine, theirs = np.s_[:, max(-lag, 0) : COLUMNS - max(lag, 0)], np.s_[:, max(lag, 0) : COLUMNS - max(-lag, 0)]
+    agreement = source.marks[mine] * target.marks[theirs]
+    # An edge that runs along the tunnel can leave a false pattern, but only in a few rows.
+    if agreement.sum() - np.convolve(agreement.sum(axis=1), np.ones(_LINE_ROWS)).max() < _LEAST_SHARED:
+        return None
+    energy = block_means(abs(agreement)[None], _TILE)[0]  # the network is shown the tiles that have most to say
+    rows, columns = np.unravel_index(np.argsort(-energy, axis=None)[:_TILES], energy.shape)
+    moving, fixed = (np.where(strip.known, strip.image, np.nan) for strip in (source, target))
+    match = network.estimate(_tiles(moving[mine], rows, columns), _tiles(fixed[theirs], rows, columns), 1)
+    marked = block_means(np.nan_to_num(abs(_tiles(source.marks[mine], rows, columns)))[None], CELL)[0] > 0.25
+    warm = (match.heat_along_x > _WARM) & marked
+    if warm.sum() < _LEAST_CELLS:
+        return None
+    flow, heat = match.flow[0, warm], match.heat_along_x[warm]
+    order = np.argsort(flow)
+    misses = abs(flow - flow[order][np.searchsorted(np.cumsum(heat[order]), heat.sum() / 2)])
+    middle = np.average(flow, weights=heat / (1 + (misses / 1.5) ** 4))
+    deviation = max(1.48 * np.median(misses) / np.sqrt(warm.sum() / 9), 0.5)  # neighbouring cells share their pixels
+    return Shift(float(lag + middle) * PIXEL_M, float(deviation) * PIXEL_M) if abs(middle) < 3 else None
+
+
+def _tiles(image: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """One above the other, each with its neighbours' margins along the tunnel, and a blank band below it."""
+    padded = np.full((ROWS + _TILE, COLUMNS + 3 * _TILE), np.nan, np.float32)
+    padded[:ROWS, _TILE // 2 : _TILE // 2 + image.shape[1]] = image
+    stack = np.full((len(rows), _TILE + CELL, 2 * _TILE), np.nan, np.float32)
+    for tile, top, left in zip(stack, _TILE * rows, _TILE * columns, strict=True):
+        tile[:_TILE] = padded[top : top + _TILE, left : left + 2 * _TILE]
+    return stack.reshape(-1, 2 * _TILE)
