@@ -3,11 +3,14 @@
 A map holds no intensity, so this is odometry: it measures each step, as wheels would, and never the position.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
+from bitloc.geometry.poses import invert
 from bitloc.geometry.scan import Scan
 from bitloc.geometry.sweep import Phases
 from bitloc.registration.equations import straightened
@@ -30,28 +33,43 @@ class _Shot:
     """Of the sensor, at the stamp."""
     motion: np.ndarray
 
-    def unwrapped(self, section: Section, speed: float) -> "_Reference":
-        """Straightened as if the sensor moved along the tunnel at that speed."""
+    def unwrapped(self, section: Section, speed: float) -> "_Unwrapped":
+        """Straightened for that speed along the tunnel, about the middle of the sweep: about its stamp, an error in the
+        speed would shift the whole strip, and come back as a greater error in the next speed."""
         scan = near(self.scan, np.zeros(3))
-        phases, motion = Phases.of(scan.times, len(scan)), np.zeros(0)
-        if phases.stamp is not None:
-            motion = self.motion if len(self.motion) else np.zeros(6)
-            motion = motion + (speed * phases.seconds - motion[:3] @ section.twist[:3]) * section.twist
-        levers = straightened(scan.points, phases.values - (phases.stamp or 0.0), self.pose, motion)
-        strip = Strip(scan, *section.unrolled(levers + self.pose[:3, 3]))
-        return _Reference(replace(self, scan=scan), section, speed, strip)
+        phases, twist = Phases.of(scan.times, len(scan)), section.twist
+        aside = self.motion - (self.motion[:3] @ twist[:3]) * twist if len(self.motion) else self.motion
+        levers = straightened(scan.points, phases.values - (phases.stamp or 0.0), self.pose, aside)
+        along, across = section.unrolled(levers + self.pose[:3, 3])
+        strip = Strip(scan, along + speed * phases.seconds * phases.values, across)
+        return _Unwrapped(replace(self, scan=scan), section, speed, phases, strip)
 
 
 @dataclass(frozen=True, eq=False)
-class _Reference:
+class _Unwrapped:
     shot: _Shot
     section: Section
     speed: float
+    phases: Phases
     strip: Strip
 
-    def at_speed(self, speed: float) -> "_Reference":
-        bent = self.shot.scan.times is not None and abs(speed - self.speed) * 0.1 > _BENT_M
+    def at_speed(self, speed: float) -> "_Unwrapped":
+        bent = self.phases.stamp is not None and abs(speed - self.speed) * self.phases.seconds > _BENT_M
         return self.shot.unwrapped(self.section, speed) if bent else self
+
+
+class _Run(NamedTuple):
+    """How things stood after the last scan."""
+
+    reference: _Unwrapped
+    section: Section
+    """Abreast of the sensor."""
+    metres: float = 0.0
+    """From the reference, between the middles of the sweeps."""
+    speed: float | None = None
+    """Along the section's axis, if that step was measured."""
+    owed: float = 0.0
+    """What the filter has yet to take in of the steps measured."""
 
 
 class Markings:
@@ -61,81 +79,79 @@ class Markings:
         _warm_up()
         self._track: Track | None = None
         self._last: _Shot | None = None
-        self._reference: _Reference | None = None
-        self._section: Section | None = None
-        self._travelled, self._painted = 0.0, False
+        self._run: _Run | None = None
 
     def follow(self, track: Track, scan: Scan, alignment: Alignment | None) -> int | None:
         """Correct a track that has just taken in this scan's alignment. Returns which of its weak directions was
         measured. Every scan must be shown. Only a track's first has a pose without an alignment."""
-        last, self._last = self._last if track is self._track else None, None
-        reference, self._reference, self._track = self._reference if last else None, None, track
-        if not has_intensity(scan) or (alignment is None and track.motion.seconds):
+        last, run = (self._last, self._run) if track is self._track else (None, None)
+        self._track, self._last, self._run, seconds = track, None, None, track.motion.seconds
+        if not has_intensity(scan) or (alignment is None and seconds):
             return None
         self._last = shot = _Shot(scan, track.motion.pose, alignment.motion if alignment else np.zeros(0))
         weak = lone_shift(alignment.slides) if alignment and len(alignment.diagnosis.weak_twists) else None
-        if alignment is None or weak is None or last is None or track.motion.seconds <= 0:
-            return None
-        section, step = self._abreast(shot.pose[:3, 3], alignment.slides[weak], reference is not None, last)
-        expected, deviation = track.motion.travel(section.twist[:3])
-        speed = expected / track.motion.seconds
-        if reference is None:
-            # A caller that fills one buffer again and again has overwritten the last scan by now.
-            stale = np.may_share_memory(last.scan.points, scan.points)
-            reference = None if stale else last.unwrapped(section.slid(-step), speed)
-            self._travelled, self._painted = 0.0, False
-        current = shot.unwrapped(section, speed)
-        found = reference and self._measure(current, reference, expected, deviation, track.motion.seconds)
-        if reference is None or found is None:
-            self._reference, self._section, self._travelled, self._painted = current, section, 0.0, False
+        if alignment is None or weak is None or last is None or seconds <= 0:
             return None
 
-        measured, current = found
-        share = min(max(abs(measured.metres - self._travelled) / _SPACING_M, 0.01), 1.0)
-        before = track.motion.pose
-        track.absorb_travel(section.twist, measured.metres - self._travelled, measured.deviation * share**0.5)
+        section = _abreast(shot.pose[:3, 3], alignment.slides[weak], run)
+        expected, deviation = track.motion.travel(section.twist[:3])
+        current = shot.unwrapped(section, expected / seconds if run is None or run.speed is None else run.speed)
+        # A caller that fills one buffer again and again has overwritten the last scan by now.
+        if run is None and not np.may_share_memory(last.scan.points, scan.points):
+            before = section.slid(section.distance_to(last.pose[:3, 3]))
+            run = _Run(last.unwrapped(before, current.speed), before)
+        self._run = _Run(current, section)
+        if run is None:
+            return None
+        peaks, found = _measure(current, run, expected, deviation, seconds)
+        if found is None:
+            if peaks.still is not None:  # at a crawl, the shift from an older scan will grow until it can be believed
+                self._run = _Run(run.reference, section, peaks.still)
+            return None
+
+        (metres, deviation), current = found
+        step = metres - run.metres
+        speed, lead = step / seconds, -(current.phases.stamp or 0.0) * current.phases.seconds
+        due = step - lead * (0.0 if run.speed is None else speed - run.speed) + run.owed  # from stamp to stamp
+        track.absorb_travel(section.twist, due, deviation * np.sqrt(np.clip(abs(step) / _SPACING_M, 0.01, 1)))
         self._last = replace(shot, pose=track.motion.pose)
-        self._section = section._replace(pose=track.motion.pose @ np.linalg.inv(before) @ section.pose)
-        self._travelled, self._painted = self._travelled + track.motion.travel(section.twist[:3])[0], True
-        self._reference = reference
-        if abs(measured.metres) > _SPACING_M:
-            self._reference, self._travelled = current, 0.0
-            if np.linalg.norm((self._section.pose - track.motion.pose)[:3, 3]) > _RECENTRE_M:
-                self._reference = None
+        section = section._replace(pose=track.motion.pose @ invert(shot.pose) @ section.pose)
+        reference, metres = (current, 0.0) if abs(metres) > _SPACING_M else (run.reference, metres)
+        # The first step that is measured also mends the drift before it, which is no excess.
+        owed = 0.0 if run.speed is None else due - expected - section.twist[:3] @ (track.motion.pose - shot.pose)[:3, 3]
+        self._run = _Run(reference, section, metres, speed, owed)
+        if np.linalg.norm((section.pose - track.motion.pose)[:3, 3]) > _RECENTRE_M:
+            self._run = None
         return weak
 
-    def _abreast(self, position: np.ndarray, twist: np.ndarray, continued: bool, last: _Shot) -> tuple[Section, float]:
-        """The section at the sensor, and how far that is from the last scan's. It is the last one slid along, so that
-        a change of lane moves nothing in the strip."""
-        twist = twist / np.linalg.norm(twist[:3])
-        if continued and self._section:
-            step = self._section.distance_to(position)
-            slid = self._section.slid(step)
-            return Section.at(slid.pose[:3, 3], twist, slid), step
-        section = Section.at(position, twist)
-        return section, -section.distance_to(last.pose[:3, 3])
 
-    def _measure(
-        self, current: _Reference, reference: _Reference, expected: float, deviation: float, seconds: float
-    ) -> tuple[shift.Shift, _Reference] | None:
-        """Again if the speed proves to be far from that which the sweeps were straightened for."""
+def _abreast(position: np.ndarray, twist: np.ndarray, run: _Run | None) -> Section:
+    """The last section slid along to the sensor, so that a change of lane moves nothing in the strip."""
+    twist = twist / np.linalg.norm(twist[:3])
+    if run is None:
+        return Section.at(position, twist)
+    slid = run.section.slid(run.section.distance_to(position))
+    return Section.at(slid.pose[:3, 3], twist, slid)
 
-        def within(deviations: float, metres: float) -> bool:
-            return abs(metres - self._travelled - expected) < deviations * deviation + _SLACK_M
 
-        for _ in range(2):
-            # A reference that was never matched was straightened for a speed that nothing had measured.
-            strips = current.strip, (reference if self._painted else reference.at_speed(current.speed)).strip
-            found = shift.measure(
-                *strips, shift.peaks(*strips), lambda m: within(6, m), lambda m: within(3, m), self._painted
-            )
-            if found is None:
-                return None
-            straighter = current.at_speed((found.metres - self._travelled) / seconds)
-            if straighter is current:
-                break
-            current = straighter
-        return found and (found, current)
+def _measure(
+    current: _Unwrapped, run: _Run, expected: float, deviation: float, seconds: float
+) -> tuple[shift.Peaks, tuple[shift.Shift, _Unwrapped] | None]:
+    """Twice, if the speed proves to be far from that which the sweep was straightened for."""
+
+    def within(deviations: float) -> Callable[[float], bool]:
+        return lambda metres: abs(metres - run.metres - expected) < deviations * deviation + _SLACK_M
+
+    for _ in range(2):
+        matched = run.speed is not None
+        strips = current.strip, (run.reference if matched else run.reference.at_speed(current.speed)).strip
+        peaks = shift.peaks(*strips)
+        if (found := shift.measure(*strips, peaks, within(6), within(3), matched)) is None:
+            break
+        before, current = current, current.at_speed((found.metres - run.metres) / seconds)
+        if current is before:
+            break
+    return peaks, (found, current) if found else None
 
 
 @cache

@@ -28,6 +28,11 @@ class Peaks(NamedTuple):
     best: float
     """The highest correlation."""
 
+    @property
+    def still(self) -> float | None:
+        """The one peak, if it is so near no motion that it could be a pattern of the sensor's own."""
+        return float(self.metres[0]) if len(self.metres) == 1 and abs(self.metres[0]) < _STILL_M else None
+
 
 class Shift(NamedTuple):
     metres: float
@@ -68,7 +73,8 @@ def measure(
     warm = (match.heat_along_x > _WARM) & marked
     if warm.sum() < _LEAST_CELLS:
         return None
-    flow, heat = match.flow[0, warm], match.heat_along_x[warm]
+    signs = np.repeat(np.resize((1, -1), len(rows)), len(warm) // len(rows))[:, None]
+    flow, heat = (signs * match.flow[0])[warm], match.heat_along_x[warm]
     order = np.argsort(flow)
     misses = abs(flow - flow[order][np.searchsorted(np.cumsum(heat[order]), heat.sum() / 2)])
     middle = np.average(flow, weights=heat / (1 + (misses / 1.5) ** 4))
@@ -77,10 +83,12 @@ def measure(
 
 
 def _tiles(image: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """One above the other, each with its neighbours' margins along the tunnel, and a blank band below it."""
+    """One above the other, each with its neighbours' margins along the tunnel, and a blank band below it. Every
+    other one is mirrored, so that any lean that the network has to one side cancels, and does not add up to drift."""
     padded = np.full((ROWS + _TILE, COLUMNS + 3 * _TILE), np.nan, np.float32)
     padded[:ROWS, _TILE // 2 : _TILE // 2 + image.shape[1]] = image
     stack = np.full((len(rows), _TILE + CELL, 2 * _TILE), np.nan, np.float32)
     for tile, top, left in zip(stack, _TILE * rows, _TILE * columns, strict=True):
         tile[:_TILE] = padded[top : top + _TILE, left : left + 2 * _TILE]
+    stack[1::2] = stack[1::2, :, ::-1]
     return stack.reshape(-1, 2 * _TILE)
