@@ -47,7 +47,9 @@ def rig(seed, seconds, skew=True, **changes):
     rng, (place, options) = np.random.default_rng([seed, 7]), PLACES[seed % len(PLACES)]
     narrow = place == "courtyard" and seed % 8 == 7
     sensor = NarrowSensor(points=12_000) if narrow else SENSORS[seed % len(SENSORS)]
-    waving = Waving(seconds, tuple(rng.uniform((10, 10, 15), (25, 25, 45))), rng.uniform(0.3, 0.6), rng.uniform(0.2, 0.9))
+    waving = Waving(
+        seconds, tuple(rng.uniform((10, 10, 15), (25, 25, 45))), rng.uniform(0.3, 0.6), rng.uniform(0.2, 0.9)
+    )
     sensor = replace(sensor, noise=rng.uniform(0.01, 0.03))
     return WavedRig(SCENES[place](rng, rng, **options), sensor, replace(waving, **changes), seed, skew)
 
@@ -65,12 +67,23 @@ def trials(name, seeds, seconds, changes, timed, words):
         truth = rig(seed, seconds, **changes)
         found = bitloc.calibrate(Cast(truth, timed), truth.imu_log())
         good = (errors(found, truth) < LIMITS).all()
-        counts["Healthy and within limits" if found.healthy and good else "Healthy but not" if found.healthy else "Unhealthy"] += 1
+        counts[
+            "Healthy and within limits"
+            if found.healthy and good
+            else "Healthy but not"
+            if found.healthy
+            else "Unhealthy"
+        ] += 1
         counts["Named"] += any(words in problem for problem in found.problems)
         healthy += [errors(found, truth)] * found.healthy
     worst = "{:.2f}°, {:.1f} ms, {:.3f}°/s".format(*np.max(healthy, axis=0)) if healthy else ""
     columns = ("Healthy and within limits", "Healthy but not", "Unhealthy", "Named")
-    return {"Drive": name, "Drives": len(seeds), **{column: counts[column] for column in columns}, "Worst healthy": worst}
+    return {
+        "Drive": name,
+        "Drives": len(seeds),
+        **{column: counts[column] for column in columns},
+        "Worst healthy": worst,
+    }
 
 
 def timing(seed, seconds):
@@ -80,7 +93,12 @@ def timing(seed, seconds):
     start = time.perf_counter()
     bitloc.calibrate(drive, log)
     taken = time.perf_counter() - start
-    return {"Scans": len(drive), "Drive s": seconds, "Calibrating s": f"{taken:.2f}", "Times real time": f"{seconds / taken:.0f}"}
+    return {
+        "Scans": len(drive),
+        "Drive s": seconds,
+        "Calibrating s": f"{taken:.2f}",
+        "Times real time": f"{seconds / taken:.0f}",
+    }
 
 
 def main():

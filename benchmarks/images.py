@@ -75,7 +75,8 @@ def photographs(name, seed):
     (mine, *theirs, heat), bad = np.hstack(rows), np.hstack(rows)[0] > 1
     each = [auc(row[3], row[0] > 1) for row in rows if np.mean(row[0] > 1) > 0.01]
     return {
-        "Warp": name, "Median error": f"{np.median(mine):.3f}", "Worst photograph's": f"{max(np.median(row[0]) for row in rows):.2f}",
+        "Warp": name, "Median error": f"{np.median(mine):.3f}",
+        "Worst photograph's": f"{max(np.median(row[0]) for row in rows):.2f}",
         "Over 1 pixel": f"{bad.mean():.1%}", "AUC": f"{auc(heat, bad):.3f}" if bad.any() else "",
         "Worst photograph's AUC": f"{min(each):.2f}" if each else "",
         **{peer: f"{np.median(e):.3f}, {np.mean(e > 1):.1%}" for peer, e in zip(("DIS", "SIFT"), theirs, strict=True)},
@@ -108,8 +109,13 @@ def tunnels(name, seeds, count):
     for seed in seeds:
         scans, truth = tunnel_drive(seed, WALLS[name], count)
         estimates, steps = followed(scans), invert(truth.poses[:-1]) @ truth.poses[1:]
-        poses, driven = np.array([each.T_map_sensor for each in estimates]), np.linalg.norm(steps[:, :3, 3], axis=1).sum()
-        seen = np.array([all(way.kind == "rotation" and abs(way.axis[2]) < 0.5 for way in each.weak) for each in estimates[1:]])
+        poses, driven = (
+            np.array([each.T_map_sensor for each in estimates]),
+            np.linalg.norm(steps[:, :3, 3], axis=1).sum(),
+        )
+        seen = np.array(
+            [all(way.kind == "rotation" and abs(way.axis[2]) < 0.5 for way in each.weak) for each in estimates[1:]]
+        )
         seen &= [each.state != "coasting" for each in estimates[1:]]
         measured += list(seen)
         seen[1:] &= seen[:-1]  # the first step after a gap also mends the drift in it
@@ -118,9 +124,14 @@ def tunnels(name, seeds, count):
         for n in range(5, count - 1, 20):  # the peer is given the last true step as its guess
             pose = METHODS["small_gicp GICP"](scans[n + 1].points, scans[n].points, steps[n - 1], 1)
             peer_misses.append(abs(pose - steps[n])[0, 3])
-    some = f"{100 * np.median(misses):.1f} / {100 * np.percentile(misses, 99):.1f} / {100 * max(misses):.1f} cm" if misses else ""
+    some = (
+        f"{100 * np.median(misses):.1f} / {100 * np.percentile(misses, 99):.1f} / {100 * max(misses):.1f} cm"
+        if misses
+        else ""
+    )
     return {
-        "Walls": name, "Steps": len(measured), "Measured": f"{np.mean(measured):.1%}", "Error: median / 99% / worst": some,
+        "Walls": name, "Steps": len(measured), "Measured": f"{np.mean(measured):.1%}",
+        "Error: median / 99% / worst": some,
         "Drift: median / worst": f"{np.median(drifts):.2%} / {max(drifts):.2%}" if misses else "",
         "GICP's median error": f"{100 * np.median(peer_misses):.0f} cm",
     }  # fmt: skip
@@ -137,7 +148,9 @@ def timing(seed):
             start = time.perf_counter()
             followed(shown)
             beams = SENSORS[drive % len(SENSORS)].beams
-            rows.append((f"`Odometry.update`, {beams} beams, {label}", 1e3 * (time.perf_counter() - start) / len(scans)))
+            rows.append(
+                (f"`Odometry.update`, {beams} beams, {label}", 1e3 * (time.perf_counter() - start) / len(scans))
+            )
     return [{"Call": name, "ms": f"{ms:.1f}"} for name, ms in rows]
 
 

@@ -54,7 +54,9 @@ def pair(kind, seed, unrelated=False):
     scenes = [SCENES[name](rng, rng, length=100, **options(rng)) for _ in range(1 + unrelated)]
     spot, way = rng.uniform((100, 80), (180, 100)), rng.uniform(0, 2 * np.pi)
     target, T_target = scan_at(scenes[0], sensor, spot, rng)
-    source, T_source = scan_at(scenes[-1], sensor, spot + rng.uniform(3, 15) * np.array([np.cos(way), np.sin(way)]), rng)
+    source, T_source = scan_at(
+        scenes[-1], sensor, spot + rng.uniform(3, 15) * np.array([np.cos(way), np.sin(way)]), rng
+    )
     return source, target, invert(T_target) @ T_source
 
 
@@ -113,7 +115,9 @@ def built_site(kind, seed, length):
 def located(name, seed, length):
     site, drive = built_site(KINDS[name], seed, length)
     rng, counts = np.random.default_rng([seed, 10]), Counter()
-    beside = [scan_at(drive.scene, drive.sensor, T[:2, 3] + rng.uniform(-10, 10, 2), rng) for T in drive.trajectory.poses]
+    beside = [
+        scan_at(drive.scene, drive.sensor, T[:2, 3] + rng.uniform(-10, 10, 2), rng) for T in drive.trajectory.poses
+    ]
     for scan, truth in [*zip(drive, drive.trajectory.poses, strict=True), *beside]:
         counts[outcome(site.locate(scan).T_map_sensor, truth)] += 1
     strangers = [site.locate(pair(KINDS[name], seed + n)[0]).T_map_sensor is not None for n in range(1, 9)]
@@ -148,7 +152,9 @@ def main():
     kinds = list(KINDS.values())
     hopeless = {
         "flat": (pair(FLAT, n) for n in seeds[: len(seeds) // 4 + 1]),
-        "two different places": (pair(kinds[n % len(kinds)], n, True) for n in range(args.seed, args.seed + 2 * args.pairs)),
+        "two different places": (
+            pair(kinds[n % len(kinds)], n, True) for n in range(args.seed, args.seed + 2 * args.pairs)
+        ),
     }
     table("Pairs that have no answer", [pairs(name, cases, {}) for name, cases in hopeless.items()])
     if args.length:

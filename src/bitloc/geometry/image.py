@@ -19,7 +19,7 @@ def check_size(height: int, width: int, name: str) -> None:
 def as_grey(image: ArrayLike, name: str) -> np.ndarray:
     """(H, W) floats in the image's own units, NaN where it is masked, transparent or not finite."""
     try:
-        given = np.ma.asarray(image)
+        given: np.ma.MaskedArray = np.ma.asarray(image)
     except ValueError as error:
         raise BitlocError(f"{name} must be an array of numbers: {error}") from error
     channels = 1 if given.ndim == 2 else given.shape[2] if given.ndim == 3 else 0
@@ -29,7 +29,7 @@ def as_grey(image: ArrayLike, name: str) -> np.ndarray:
             f"not {given.dtype} of shape {given.shape}."
         )
     check_size(given.shape[0], given.shape[1], name)
-    planes = np.atleast_3d(given.astype(np.result_type(given.dtype, np.float32)).filled(np.nan))
+    planes = np.atleast_3d(np.ma.filled(given.astype(np.result_type(given.dtype, np.float32)), np.nan))
     with np.errstate(invalid="ignore"):
         grey = planes[..., :3] @ _LUMA if channels > 2 else planes[..., 0]
     return np.where(np.isfinite(grey) & (planes[..., -1] > 0 if channels in (2, 4) else True), grey, np.nan)

@@ -1,6 +1,6 @@
 """Training the image network on generated pictures. The weights that ship come from
 
-    python -m bitloc.learning.flow flow.safetensors
+python -m bitloc.learning.flow flow.safetensors
 """
 
 import argparse
@@ -14,9 +14,9 @@ from torch import nn
 from torch.nn import functional
 
 from bitloc.progress import Progress, silent, tracked
+from bitloc.registration.filters import block_means
 from bitloc.registration.images import network
 from bitloc.registration.images.evidence import CELL, FEATURES, Belief, gather, pyramid
-from bitloc.registration.filters import block_means
 from bitloc.simulation import pictures
 from bitloc.simulation.pictures import Views, swell
 from bitloc.simulation.scene import Rng
@@ -97,7 +97,7 @@ def _example(rng: Rng, bank: list[np.ndarray], side: int) -> Views:
         ripple = 0.1 * pitch * rng.random() ** 1.5 * (rng.random() < 0.8)
         flow = pictures.random_flow(rng, (side, side), shift, 0.3 * rng.random() ** 2, ripple, pitch)
         top, left = rng.integers(0, _PICTURE_SIDE - side, 2).tolist()
-        return pictures.views(np.rot90(bank[rng.integers(len(bank))], rng.integers(4)), flow, (top, left))
+        return pictures.views(np.rot90(bank[rng.integers(len(bank))], int(rng.integers(4))), flow, (top, left))
 
     def patches(share: float) -> np.ndarray:
         return swell(rng, (side, side), side * rng.uniform(0.1, 0.4)) > 2 - 4 * share

@@ -39,7 +39,9 @@ def measure_fit(surfaces: SurfaceMap, sensor: SensorProfile, held_out: list[Pose
     scored = [matcher.score(c.pose, c.motion) for matcher, c in zip(matchers, aligned, strict=True)]
     fit = float(np.median([candidate.fit for candidate in scored]))
     conflict = float(np.percentile([m.conflict(c) for m, c in zip(matchers, scored, strict=True)], 70))
-    return Calibration(tolerance, fit, conflict, np.empty((0, 4, 4)), np.empty((0, 4, 4)), np.empty(0), np.empty(0), bare)
+    return Calibration(
+        tolerance, fit, conflict, np.empty((0, 4, 4)), np.empty((0, 4, 4)), np.empty(0), np.empty(0), bare
+    )
 
 
 def hinted(finder: Finder, position: np.ndarray) -> Region:

@@ -31,7 +31,9 @@ class Trial:
 def self_check(finder: Finder, groundwork: Groundwork, places: np.ndarray, seed: int, progress: Progress) -> SelfCheck:
     """Try the held-out scans, and fresh views of some of those places, on the trial map."""
     finder, renderer, held_out = (
-        replace(finder, surfaces=groundwork.trial_surfaces, terrain=finder.terrain and Terrain.of(groundwork.trial_surfaces)),
+        replace(
+            finder, surfaces=groundwork.trial_surfaces, terrain=finder.terrain and Terrain.of(groundwork.trial_surfaces)
+        ),
         groundwork.renderer,
         groundwork.held_out,
     )

@@ -92,7 +92,9 @@ class SimulatedDrive:
             poses.append(poses[-1] @ make_pose(yaw_rotation(slip[2]) @ step[:3, :3], shift))
         return Trajectory(self.stamps, np.array(poses))
 
-    def imu(self, gyro_bias: tuple[float, float, float] = (0.0, 0.0, 0.0), rate: float = 200.0, step: float = 0.02) -> np.ndarray:
+    def imu(
+        self, gyro_bias: tuple[float, float, float] = (0.0, 0.0, 0.0), rate: float = 200.0, step: float = 0.02
+    ) -> np.ndarray:
         """(N, 7) stamps, rates and accelerations, in the sensor's axes, each the mean over `step` s either side."""
         rng, stamps = (
             np.random.default_rng([*self._seed, 5]),
@@ -101,7 +103,10 @@ class SimulatedDrive:
         before, now, after = (self.poses_at(stamps + way * step) for way in (-1, 0, 1))
         force = (before + after - 2 * now)[:, :3, 3] / step**2 + (0, 0, 9.81)
         clean = np.hstack(
-            [twists_between(before, after)[:, :3] / (2 * step) + gyro_bias, np.einsum("nij,ni->nj", now[:, :3, :3], force)]
+            [
+                twists_between(before, after)[:, :3] / (2 * step) + gyro_bias,
+                np.einsum("nij,ni->nj", now[:, :3, :3], force),
+            ]
         )
         return np.column_stack([stamps, rng.normal(clean, np.repeat([0.003, 0.03], 3))])
 

@@ -22,7 +22,9 @@ def picture(rng: Rng, side: int) -> np.ndarray:
     y, x = np.mgrid[:side, :side].astype(np.float32)
     for size in np.sort(2.5 * (side / 4) ** rng.random(int(600 ** rng.uniform(0.2, 1))) ** 2)[::-1]:
         (u, v), turn = rng.uniform(0, side, 2), rng.uniform(0, np.pi) * (rng.random() < 0.7)
-        box = np.s_[max(int(v - 1.5 * size), 0) : int(v + 1.5 * size), max(int(u - 1.5 * size), 0) : int(u + 1.5 * size)]
+        box = np.s_[
+            max(int(v - 1.5 * size), 0) : int(v + 1.5 * size), max(int(u - 1.5 * size), 0) : int(u + 1.5 * size)
+        ]
         along = (x[box] - u) * np.cos(turn) + (y[box] - v) * np.sin(turn)
         across = (y[box] - v) * np.cos(turn) - (x[box] - u) * np.sin(turn)
         a, b = abs(along) / size, abs(across) / (size * rng.uniform(0.05, 1))
@@ -47,7 +49,9 @@ def swell(rng: Rng, shape: tuple[int, ...], pitch: float) -> np.ndarray:
     return 0.8 * down @ rng.normal(size=(down.shape[1], across.shape[1])) @ across.T
 
 
-def random_flow(rng: Rng, shape: tuple[int, ...], shift: float, strain: float, ripple: float, pitch: float) -> np.ndarray:
+def random_flow(
+    rng: Rng, shape: tuple[int, ...], shift: float, strain: float, ripple: float, pitch: float
+) -> np.ndarray:
     """A homography that shifts by up to `shift` pixels and turns, scales and tilts by about `strain`, plus ripples."""
     y, x = np.indices(shape) - np.reshape(shape, (2, 1, 1)) / 2
     turn, zoom, stretch, shear, tilt_x, tilt_y = strain * rng.uniform(-1, 1, 6) * (1, 0.6, 0.2, 0.2, 0.5, 0.5)

@@ -59,7 +59,9 @@ class Finder:
         return Query(self, scan, view, self.matcher(view), region)
 
     def matcher(self, view: View) -> Matcher:
-        return Matcher(self.surfaces, self.calibration.tolerance, Sample(view, self.sensor.scale, self.calibration.bare))
+        return Matcher(
+            self.surfaces, self.calibration.tolerance, Sample(view, self.sensor.scale, self.calibration.bare)
+        )
 
     def proposals(self, view: View, count: int, region: Region = EVERYWHERE) -> np.ndarray:
         """T_local_level, best first."""

@@ -73,7 +73,9 @@ def places_of(arrays: Arrays) -> Places:
 
 def calibration_arrays(calibration: Calibration) -> Arrays:
     numbers = np.array([getattr(calibration, name) for name in _CALIBRATION_NUMBERS])
-    return {"numbers": numbers, "bare": np.array([calibration.bare])} | {name: getattr(calibration, name) for name in TABLES}
+    return {"numbers": numbers, "bare": np.array([calibration.bare])} | {
+        name: getattr(calibration, name) for name in TABLES
+    }
 
 
 def calibration_of(arrays: Arrays) -> Calibration:

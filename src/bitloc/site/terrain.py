@@ -92,8 +92,13 @@ def terrain_arrays(terrain: Terrain) -> Arrays:
 
 def terrain_of(arrays: Arrays) -> Terrain:
     (rows, columns), (x, y, cell) = arrays["known"].shape, arrays["grid"].tolist()
-    dictionary, nodes = Landmarks(*(arrays[name] for name in Landmarks._fields)), np.zeros((rows, columns, 4), np.float32)
-    if [field.shape for field in dictionary] != [(len(dictionary.kinds), *row) for row in ((2,), (), (2,), (len(OFFSETS),))]:
+    dictionary, nodes = (
+        Landmarks(*(arrays[name] for name in Landmarks._fields)),
+        np.zeros((rows, columns, 4), np.float32),
+    )
+    if [field.shape for field in dictionary] != [
+        (len(dictionary.kinds), *row) for row in ((2,), (), (2,), (len(OFFSETS),))
+    ]:
         raise ValueError("its terrain does not add up")
     nodes[..., DEVIATION] = UNKNOWN
     nodes[arrays["known"]] = arrays["nodes"]

@@ -79,7 +79,7 @@ class Localizer(Tracker):
         return self._published(estimate)
 
     def _with_markings(self, estimate: Estimate, scan: Scan) -> Estimate:
-        """They measure the steps along a tunnel. The direction stays weak if the place along it was never well known."""
+        """They measure the steps along a tunnel. The direction stays weak while the place along it is vague."""
         track, alignment, self._aligned = self._track, self._aligned, None
         if track is None or (measured := self._markings.follow(track, scan, alignment)) is None:
             return estimate

@@ -64,7 +64,7 @@ class Settings:
         """The same with the IMU's rotation, clock and bias from a healthy calibration, or from its file."""
         if self.states_imu_mounting or self.imu_time_offset:
             raise BitlocError(
-                "The IMU's mounting or time offset is stated, and the calibration gives both too. Leave out one of them."
+                "The IMU's mounting or time offset is stated, and the calibration gives both. Leave out one of them."
             )
         given = calibration if isinstance(calibration, ImuCalibration) else Path(calibration)
         rotation, offset, bias = read_mounting(given)

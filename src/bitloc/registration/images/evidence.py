@@ -143,8 +143,12 @@ def cell_sums(source: np.ndarray, target: np.ndarray) -> np.ndarray:
         for x in range(1, width - 1 if 0 < y < height - 1 else 0):
             u, v = x + RADIUS, y + RADIUS
             a, b, seen = source[0, y, x], target[0, v, u], source[1, y, x] * target[1, v, u]
-            gx = seen * quarter * (source[0, y, x + 1] - source[0, y, x - 1] + target[0, v, u + 1] - target[0, v, u - 1])
-            gy = seen * quarter * (source[0, y + 1, x] - source[0, y - 1, x] + target[0, v + 1, u] - target[0, v - 1, u])
+            gx = (
+                seen * quarter * (source[0, y, x + 1] - source[0, y, x - 1] + target[0, v, u + 1] - target[0, v, u - 1])
+            )
+            gy = (
+                seen * quarter * (source[0, y + 1, x] - source[0, y - 1, x] + target[0, v + 1, u] - target[0, v - 1, u])
+            )
             error = seen * (a - b)
             lines[_SHIFTS + _XX, x] += gx * gx
             lines[_SHIFTS + _XY, x] += gx * gy

@@ -8,8 +8,8 @@ import numpy as np
 from safetensors import numpy as safetensors
 from scipy.special import expit
 
-from bitloc.registration.images.evidence import STEPS, Belief, cells_of, gather, grip, pyramid
 from bitloc.registration.filters import enlarged
+from bitloc.registration.images.evidence import STEPS, Belief, cells_of, gather, grip, pyramid
 
 WEIGHTS = Path(__file__).with_name("flow.safetensors")
 WIDTH, DILATIONS, OUTPUTS = 32, (1, 2), 2 * STEPS + 4

@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bitloc.geometry.image import as_grey
+from bitloc.registration.filters import block_means, enlarged, warped
 from bitloc.registration.images import network
 from bitloc.registration.images.evidence import CELL
 from bitloc.registration.images.fallback import find_homography, flow_through
-from bitloc.registration.filters import block_means, enlarged, warped
 from bitloc.registration.images.result import FALLBACK, NETWORK, TILE, UNOBSERVABLE, ImageRegistration
 
 _WARM = 0.5

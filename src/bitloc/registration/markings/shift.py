@@ -16,6 +16,7 @@ from bitloc.registration.markings.strip import COLUMNS, PADDED, PIXEL_M, ROWS, S
 REACH_M = 8.0
 RIVAL = 0.7
 """A peak with this share of the highest one's correlation fits about as well."""
+# Energies are sums of squared marks. A hand-sized sign gives about a hundred.
 _LEAST_CORRELATION, _LEAST_ENERGY = 0.35, 60.0
 _LEAST_SHARED, _LINE_ROWS = 300.0, 4
 _STILL_M = 0.15
@@ -42,7 +43,11 @@ class Shift(NamedTuple):
 def peaks(source: Strip, target: Strip) -> Peaks:
     if not (source.is_marked and target.is_marked):
         return Peaks(np.zeros(0), 0.0)
-    mine, theirs, lags = source.spectra.conj(), target.spectra, np.arange(-round(REACH_M / PIXEL_M), round(REACH_M / PIXEL_M))
+    mine, theirs, lags = (
+        source.spectra.conj(),
+        target.spectra,
+        np.arange(-round(REACH_M / PIXEL_M), round(REACH_M / PIXEL_M)),
+    )
     products = [np.einsum("ij,ij->j", mine[a], theirs[b]) for a, b in ((0, 0), (1, 2), (2, 1))]
     shared, my_energy, their_energy = fft.irfft(products, PADDED)[:, lags]
     curve = shared / np.sqrt((abs(my_energy) + _LEAST_ENERGY) * (abs(their_energy) + _LEAST_ENERGY))

@@ -122,7 +122,11 @@ class Strip:
         logs = np.log(brightness / (brightness.mean() + 1e-30) + 0.1)
         slant = abs(self.along[kept]) / radii[kept]
         fading = np.log1p(slant * slant)
-        gains = self._rings[kept], (12 * fading).astype(np.intp), (10 * (fading + 2 * np.log(radii[kept] / radii.min()))).astype(np.intp)
+        gains = (
+            self._rings[kept],
+            (12 * fading).astype(np.intp),
+            (10 * (fading + 2 * np.log(radii[kept] / radii.min()))).astype(np.intp),
+        )
         shade, rows, by_row = logs.copy(), sectors // _FINE, np.zeros(ROWS)
         for _ in range(2):
             by_row += (means := _means(rows, shade, ROWS))
@@ -131,7 +135,7 @@ class Strip:
                 shade -= _means(groups, shade, doubt=8)[groups]
         # The axis is known to a fraction of a degree, so a line strays the more, the further along it is seen.
         clear = _from_lines(sectors, shade + by_row[rows])[sectors] > 1 + slant
-        # Dim returns are noisier. Steps from one return to the next show by how much, and an edge is too rare to matter.
+        # Dim returns are noisier. Steps from one to the next show by how much, and edges are too rare to matter.
         levels = (4 * (logs - shade + 3).clip(0)).astype(np.intp)
         noise = 1.33 * np.exp(_means(levels, np.log(abs(np.diff(shade, prepend=0)) + 0.002)))[levels]
         return _Returns(kept[clear], rows[clear], shade[clear], noise[clear])
@@ -170,7 +174,7 @@ class Strip:
 
     @cached_property
     def is_marked(self) -> bool:
-        return np.count_nonzero(abs(self.marks) > 1) >= _LEAST_MARKED
+        return int(np.count_nonzero(abs(self.marks) > 1)) >= _LEAST_MARKED
 
     @cached_property
     def spectra(self) -> np.ndarray:
@@ -239,7 +243,9 @@ def _from_lines(sectors: np.ndarray, shade: np.ndarray) -> np.ndarray:
     steps = abs(np.roll(profile, 1) - np.roll(profile, -1))
     # Where the walls are covered in markings, the means are rough too, and no one line could outvote them.
     lines = seen[steps > max(_LINE, 5 * np.median(steps))]
-    return abs((every[:, None] - lines + len(every) // 2) % len(every) - len(every) // 2).min(axis=1, initial=len(every))
+    return abs((every[:, None] - lines + len(every) // 2) % len(every) - len(every) // 2).min(
+        axis=1, initial=len(every)
+    )
 
 
 @kernel

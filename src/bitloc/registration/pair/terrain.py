@@ -69,7 +69,7 @@ class Terrain:
         return [_GroundFit(pair, alignment)]
 
     def sifted(self, fits: list[Fit]) -> list[Fit]:
-        """Of another search's fits. Bare ground that this one could not place fixes no pose, whatever its planes say."""
+        """Of another search's fits. Bare ground that this one could not place fixes no pose, whatever planes say."""
         if not self.bare:
             return fits
         return [fit for fit in fits if len(fit.alignment.slides) and search.placing(self._problem, fit.pose).fits]

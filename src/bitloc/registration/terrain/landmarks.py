@@ -35,9 +35,13 @@ class Landmarks(NamedTuple):
         support, *slopes = filtered(planes, gaussian(_SMOOTHING), gaussian(_SMOOTHING))
         (xx, xy), (yx, yy) = (np.gradient(slope / (support + 1e-3), relief.cell) for slope in slopes)
         mean, spread = (xx + yy) / 2, np.sqrt(np.square(xx - yy) + np.square(xy + yx)) / 2
-        strengths = np.array([-mean * (-mean > spread), mean * (mean > spread), np.sqrt(np.maximum(spread**2 - mean**2, 0))])
+        strengths = np.array(
+            [-mean * (-mean > spread), mean * (mean > spread), np.sqrt(np.maximum(spread**2 - mean**2, 0))]
+        )
         strengths *= support > 0.5
-        kinds, i, j = np.nonzero((strengths == maximum_filter(strengths, (1, _APART, _APART))) & (strengths > _LEAST_BEND))
+        kinds, i, j = np.nonzero(
+            (strengths == maximum_filter(strengths, (1, _APART, _APART))) & (strengths > _LEAST_BEND)
+        )
         order = np.argsort(-support[i, j] * np.sqrt(strengths[kinds, i, j]), kind="stable")
         kinds, i, j = kinds[order], i[order], j[order]
         spots = np.column_stack([relief.x + relief.cell * i, relief.y + relief.cell * j])

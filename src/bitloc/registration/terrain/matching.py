@@ -55,7 +55,10 @@ class ReliefProblem(NamedTuple):
         level = pose @ source.T_level_cloud.T
         if target is None:
             return match_relief(self.relief, source.points[:count], self.phases, level, motion)
-        level, share = target.T_level_cloud @ level, min(max(count // 2, count - len(target.points)), len(source.points))
+        level, share = (
+            target.T_level_cloud @ level,
+            min(max(count // 2, count - len(target.points)), len(source.points)),
+        )
         ahead = match_relief(self.relief, source.points[:share], self.phases, level, motion)
         back = match_relief(source.relief, target.points[: count - share], self.phases, invert(level), motion)
         back[LEVER : LEVER + 3] = (target.points[: count - share] - level[:3, 3]).T
@@ -77,7 +80,9 @@ def surface_deviations(matches: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def match_relief(relief: Relief, points: np.ndarray, phases: np.ndarray, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
+def match_relief(
+    relief: Relief, points: np.ndarray, phases: np.ndarray, pose: np.ndarray, motion: np.ndarray
+) -> np.ndarray:
     """Each point with the ground straight above or below it."""
     nodes, x, y, cell = relief
     matches = room_for_matches(len(points))
@@ -96,7 +101,7 @@ def match_relief(relief: Relief, points: np.ndarray, phases: np.ndarray, pose: n
 
 @kernel
 def screen(relief: Relief, points: np.ndarray, poses: np.ndarray) -> np.ndarray:
-    """Drop poses on the plan onto the relief and slide them home, in place. Returns how well each fits beyond chance."""
+    """Drop poses on the plan onto the relief and slide them home, in place. Returns each fit beyond chance."""
     count, still, step = len(points), np.zeros(0), np.zeros(6)
     phases, rows, system, scores = np.zeros(count), room_for_rows(count), np.empty((6, 7)), np.zeros(len(poses))
     for n in range(len(poses)):

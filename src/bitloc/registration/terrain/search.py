@@ -68,7 +68,8 @@ class Placing:
         values, axes = np.linalg.eigh(spread[:3, :3])
         step = _SLIDE_M * spread[:, :3] @ axes[:, 2] / values[2]
         slid = (
-            replace(self, pose=moved(self.pose, screw_step(way[:6])), motion=self.motion + way[6:]) for way in (step, -step)
+            replace(self, pose=moved(self.pose, screw_step(way[:6])), motion=self.motion + way[6:])
+            for way in (step, -step)
         )
         return all(other.misfit > _SLID * self.misfit for other in slid)
 
@@ -115,7 +116,8 @@ def _finalists(
     scores = screen(problem.relief, source.points[near], poses)
     scores[poses[:, 2, 2] < _UPRIGHT] = -1
     poses = problem.T_level_target.T @ poses @ source.T_level_cloud
-    blank, found = placing(problem, np.eye(4)), []
+    blank = placing(problem, np.eye(4))
+    found: list[tuple[Placing, Alignment]] = []
     for n in best_distinct(poses, scores, 2 * _DISTINCT_M, _DISTINCT_DEG, 8 * _FINALISTS, 0.0):
         if len(found) < _FINALISTS and allowed(poses[n]):
             alignment = refine(problem, poses[n], poses[n], _WIDTHS_M, _COUNTS, blank.motion, 0.1)

@@ -54,7 +54,9 @@ def calibrate(
     result, improvable = _judged(witness(drive, indices, gyro, None, progress), gyro, drive.deskewed, tell)
     if improvable:
         x, y, z = result.gyro_bias
-        rough = Settings(R_imu_lidar=result.R_imu_lidar, imu_time_offset=result.time_offset_s, initial_gyro_bias=(x, y, z))
+        rough = Settings(
+            R_imu_lidar=result.R_imu_lidar, imu_time_offset=result.time_offset_s, initial_gyro_bias=(x, y, z)
+        )
         second = _judged(witness(drive, indices, gyro, rough, progress), gyro, drive.deskewed, tell).result
         result = min(result, second, key=_doubt)
     return result
@@ -81,7 +83,7 @@ def _gyro_of(drive: Drive, imu: File | np.ndarray) -> Gyro:
     during = (times > first - 2 * fitting.REACH_S) & (times < last + 2 * fitting.REACH_S)
     if during.sum() < 10:
         raise BitlocError(
-            f"The IMU log ({times[0]:.1f} to {times[-1]:.1f} s) has next to no samples during the scans ({first:.1f} to "
+            f"The IMU log ({times[0]:.1f} to {times[-1]:.1f} s) has hardly a sample during the scans ({first:.1f} to "
             f"{last:.1f} s). Record both on the same clock."
         )
     return Gyro(times[during], samples[during, 1:4])
@@ -104,7 +106,11 @@ def _judged(steps: Steps, gyro: Gyro, deskewed: bool, tell: Callable[[list[Probl
     mounting, problems, usable = None, [], steps
     for _ in range(2 if len(steps.start) else 0):
         start, end = (at - (mounting.offset if mounting else 0.0) for at in steps[:2])
-        covered, shaken, smeared = gyro.covers(start, end), gyro.shakes(start, end), health.blurred(steps, gyro, mounting)
+        covered, shaken, smeared = (
+            gyro.covers(start, end),
+            gyro.shakes(start, end),
+            health.blurred(steps, gyro, mounting),
+        )
         problems = health.vibration(start, end, gyro) + health.blur(steps, smeared, deskewed)
         problems += health.losses(steps, shaken | smeared, covered)
         usable = steps.where(steps.seen & covered & ~shaken & ~(smeared & (steps.timed | bool(mounting))))

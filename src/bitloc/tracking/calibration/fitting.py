@@ -72,7 +72,7 @@ def _robust(steps: Steps, gyro: Gyro, offset: float, rounds: int) -> tuple[Mount
     weights = covered
     for _ in range(rounds):
         mounting, misfits = _aligned(steps, gyro, offset, weights)
-        # Level up to the limit: a pose's error enters two steps with opposite signs, and cancels only if they weigh alike.
+        # Equal up to the limit: a pose's error enters two steps with opposite signs, and must be left to cancel.
         weights = covered * np.minimum(_OUTLIER * max(np.median(misfits), _LEAST_MISFIT) / (misfits + 1e-12), 1) ** 4
     return mounting, weights
 

@@ -40,7 +40,9 @@ class Gyro:
 
     def jerks(self, times: np.ndarray) -> np.ndarray:
         """Whether a sweep then turns too far, or too unevenly, for registration to straighten it."""
-        before, after = (self.turns(times + at, times + at + _HALF_SWEEP_S) / _HALF_SWEEP_S for at in (-_HALF_SWEEP_S, 0))
+        before, after = (
+            self.turns(times + at, times + at + _HALF_SWEEP_S) / _HALF_SWEEP_S for at in (-_HALF_SWEEP_S, 0)
+        )
         sudden = np.linalg.norm(after - before, axis=1) > _MOST_SUDDEN * _HALF_SWEEP_S
         jerked = sudden | (np.linalg.norm(after + before, axis=1) > 2 * _FASTEST)
         return jerked & self.covers(times - _HALF_SWEEP_S, times + _HALF_SWEEP_S)

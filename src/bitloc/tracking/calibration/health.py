@@ -65,14 +65,14 @@ def losses(steps: Steps, excused: np.ndarray, covered: np.ndarray) -> list[Probl
          steps.followed & ~steps.seen),
     )  # fmt: skip
     found = []
-    for *words, where in kinds:
+    for name, finding, advice, where in kinds:
         if (where & ~excused).mean() > 0.1:
-            found += _skipped(*words, steps.start, steps.end, where & ~excused)
+            found += _skipped(name, finding, advice, steps.start, steps.end, where & ~excused)
     return found
 
 
 def excitation(steps: Steps, gyro: Gyro, mounting: Mounting) -> tuple[list[Problem], np.ndarray | None]:
-    """Also the only axis of turning, if there is just one. Noise in either sensor is not motion, so the lesser counts."""
+    """Also the only axis of turning, if there is just one. Noise is not motion, so the calmer sensor counts."""
     theirs = gyro_rates(steps, gyro, mounting.offset)
     values, axes = np.linalg.eigh(np.cov(steps.rates.T))
     _, second, first = np.sqrt(abs(np.minimum(values, np.linalg.eigvalsh(np.cov(theirs.T)))))
@@ -84,7 +84,9 @@ def excitation(steps: Steps, gyro: Gyro, mounting: Mounting) -> tuple[list[Probl
         main = int(abs(axis).argmax())
         axis, others = axis * np.sign(axis[main]), " and ".join("xyz".replace("xyz"[main], ""))
         words = " ".join(f"{value + 0.0:.2f}" for value in axis.round(2))
-        finding = f"the rig turns about one axis only, the LiDAR's {'xyz'[main]} ({words}), so the rotation about it is open"
+        finding = (
+            f"the rig turns about one axis only, the LiDAR's {'xyz'[main]} ({words}), so the rotation about it is open"
+        )
         advice = f"Also tilt it to and fro about {others} by about 20 deg; take a vehicle over ramps, or use your hands"
         return [Problem(name, finding, advice)], axis
     change = np.diff(theirs, axis=0) / np.diff(steps.start)[:, None].clip(1e-3)
@@ -96,7 +98,9 @@ def excitation(steps: Steps, gyro: Gyro, mounting: Mounting) -> tuple[list[Probl
 def disagreement(steps: Steps, gyro: Gyro, fits: list[tuple[float, Mounting]], weights: np.ndarray) -> list[Problem]:
     """Whether the two sensors moved as one rigid body, on one steady clock."""
     (misfit, mounting), *rivals = fits
-    mine, theirs = (rates - weights @ rates / weights.sum() for rates in (steps.rates, gyro_rates(steps, gyro, mounting.offset)))
+    mine, theirs = (
+        rates - weights @ rates / weights.sum() for rates in (steps.rates, gyro_rates(steps, gyro, mounting.offset))
+    )
     linear = np.linalg.lstsq(mine * weights[:, None], theirs * weights[:, None], rcond=None)[0]
     size, left = (np.median(np.linalg.norm(part, axis=1)) for part in (theirs, theirs - mine @ linear))
     scale = np.sqrt(weights @ np.square(theirs).sum(axis=1) / (weights @ np.square(mine).sum(axis=1)))
@@ -118,7 +122,9 @@ def doubt(deviations: tuple[float, float, float]) -> list[Problem]:
     turn, late, bias = bounds = SURENESS * np.array(deviations)
     if (bounds < LIMITS).all():
         return []
-    finding = f"the result is good only to {np.degrees(turn):.2f} deg, {1e3 * late:.1f} ms and {np.degrees(bias):.2f} deg/s"
+    finding = (
+        f"the result is good only to {np.degrees(turn):.2f} deg, {1e3 * late:.1f} ms and {np.degrees(bias):.2f} deg/s"
+    )
     return [Problem("too uncertain", finding, f"{HOW_TO_MOVE} or longer, in a room or among buildings")]
 
 

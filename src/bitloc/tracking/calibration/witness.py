@@ -66,8 +66,8 @@ def _follow(drive: Drive, indices: range, gyro: Gyro, rough: Settings | None) ->
     odometry, sent, age = Odometry(rough), -np.inf, 0
     # A scan that is badly bent would spoil those that are registered to it, so odometry begins again after each.
     around = np.arange(-0.1, 0.21, 0.05) if rough is None else np.arange(0, 0.11, 0.05) - rough.imu_time_offset
-    jerked = gyro.jerks((drive.stamps[indices, None] + around).ravel()).reshape(len(indices), -1).any(axis=1)
-    for index, spoiled in zip(indices, jerked, strict=True):
+    jerked = gyro.jerks((drive.stamps[indices, None] + around).ravel()).reshape(len(indices), -1)
+    for index, around_scan in zip(indices, jerked, strict=True):
         try:
             scan = drive[index]
         except BitlocError:
@@ -75,7 +75,7 @@ def _follow(drive: Drive, indices: range, gyro: Gyro, rough: Settings | None) ->
         phases = Phases.of(scan.times, len(scan))
         middle, timed = drive.stamps[index] - (phases.stamp or 0.0) * phases.seconds, phases.stamp is not None
         scan = Scan.of_valid(scan.points, None, phases.values * phases.seconds if timed else None, float(middle))
-        if spoiled:
+        if around_scan.any():
             odometry, sent, age, scan = Odometry(rough), -np.inf, 0, Scan(np.empty((0, 3)), stamp=scan.stamp)
         elif rough:
             until = middle - rough.imu_time_offset + 0.05
@@ -88,7 +88,14 @@ def _follow(drive: Drive, indices: range, gyro: Gyro, rough: Settings | None) ->
         seen = followed and age > _SETTLING and all(weak.kind == "translation" for weak in estimate.weak)
         some = scan.points[:: len(scan) // 499 + 1]
         reach = np.median(np.linalg.norm(some, axis=1)) if len(some) else 0.0
-        yield middle, np.eye(4) if estimate.T_map_sensor is None else estimate.T_map_sensor, reach, timed, followed, seen
+        yield (
+            middle,
+            np.eye(4) if estimate.T_map_sensor is None else estimate.T_map_sensor,
+            reach,
+            timed,
+            followed,
+            seen,
+        )
 
 
 def _without_swerve(scan: Scan, gyro: Gyro, settings: Settings) -> Scan:
