@@ -34,6 +34,7 @@ SENSORS = (SpinningSensor(16, 1800, 15, -15), SpinningSensor(), SpinningSensor(6
 WALLS = {
     "patches on a fifth": Paint(),
     "patches on 3%": Paint(0.03),
+    "stains with no edges": Paint(0.0, stains=0.3),
     "blank": Paint(0.0),
     "blank, dirty window": Paint(0.0, dirt=0.5),
 }

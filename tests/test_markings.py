@@ -44,7 +44,7 @@ def test_the_strips_kernels_match_numpy():
             np.add.at(plane, (rows, columns.astype(int) + side), weighted)
     np.testing.assert_allclose(strip._splat(rows, columns, values[None]), expected, atol=1e-5)
     image, known = rng.normal(size=shape).astype(np.float32), rng.random(shape) < 0.7
-    total, count = uniform_filter1d(np.array([image * known, known], float), 41, mode="constant")
+    total, count = uniform_filter1d(np.array([image * known, known], float), 2 * strip._TREND + 1, mode="constant")
     np.testing.assert_allclose(strip._less_trend(image, known), (image - total / count) * known, atol=1e-4)
 
 
@@ -59,6 +59,19 @@ def test_markings_give_the_shift_and_it_leaves_the_weak_directions(kind, options
     assert pose_difference(fit.T_target_source, truth)[0] < 0.04 and fit.covariance[0, 0] < 0.1**2
     assert (len(fit.weak), len(fit.recovered)) == (left, 1) and "markings" in str(fit)
     assert len(bitloc.register(source.points, target.points, truth).weak) == left + 1
+
+
+def test_stains_with_no_edges_are_measured_without_leaning_to_no_motion():
+    source, target, truth = pair(Paint(0, stains=0.3), 3)
+    fit = bitloc.register(source, target, moved(truth, OFF))
+    assert not fit.weak and pose_difference(fit.T_target_source, truth)[0] < 0.04
+
+
+def test_a_dirty_window_is_not_taken_for_a_sudden_stop_where_the_paint_ends():
+    drive, odometry = simulate("gallery", 1, spacing=0.3, length=20, paint=Paint(dirt=0.3)), bitloc.Odometry()
+    assert [odometry.update(drive[n]) for n in range(6)][-1].state == "tracking"
+    drive.paint = Paint(0, dirt=0.6)
+    assert {str(odometry.update(drive[n]).state) for n in range(6, 10)} == {"degraded"}
 
 
 def test_with_no_guess_markings_also_tell_which_way_the_tunnel_runs():

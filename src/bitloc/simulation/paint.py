@@ -14,6 +14,8 @@ class Paint:
     """The share of all surfaces under patches, lighter or darker, that never repeat."""
     size: float = 0.7
     """Of a patch, metres."""
+    stains: float = 0.0
+    """The deviation of a smooth change of shade, over one to four metres."""
     stripe_spacing: float | None = None
     """Of bright bands across x."""
     lines: bool = False
@@ -33,6 +35,9 @@ class Paint:
             axes = Rotation.from_quat(fixed.normal(size=4)).as_matrix() / (scale * self.size)
             shades = np.where(fixed.random(_TABLE) < self.cover / 2, fixed.choice([0.35, 0.55, 1.7, 2.4], _TABLE), 1.0)
             gain *= shades[np.floor(places @ axes).astype(np.int64) @ (73856093, 19349663, 83492791) % _TABLE]
+        if self.stains:
+            waves = np.random.default_rng([seed, 13]).normal(0, 2.0, (3, 16))
+            gain *= np.exp(self.stains * np.sin(places @ waves + waves[0] * 50).sum(axis=1) / 8**0.5)
         if self.stripe_spacing:
             gain *= np.where(places[:, 0] % self.stripe_spacing < 0.3, 2.2, 1.0)
         if self.lines:

@@ -70,6 +70,8 @@ class _Run(NamedTuple):
     """Along the section's axis, if that step was measured."""
     owed: float = 0.0
     """What the filter has yet to take in of the steps measured."""
+    may_stop: bool = False
+    """Whether no motion is to be believed next: the last step was short, and no other shift rivalled it."""
 
 
 class Markings:
@@ -119,7 +121,7 @@ class Markings:
         reference, metres = (current, 0.0) if abs(metres) > _SPACING_M else (run.reference, metres)
         # The first step that is measured also mends the drift before it, which is no excess.
         owed = 0.0 if run.speed is None else due - expected - section.twist[:3] @ (track.motion.pose - shot.pose)[:3, 3]
-        self._run = _Run(reference, section, metres, speed, owed)
+        self._run = _Run(reference, section, metres, speed, owed, len(peaks.metres) == 1 and abs(step) < _SPACING_M / 2)
         if np.linalg.norm((section.pose - track.motion.pose)[:3, 3]) > _RECENTRE_M:
             self._run = None
         return weak
@@ -146,7 +148,7 @@ def _measure(
         matched = run.speed is not None
         strips = current.strip, (run.reference if matched else run.reference.at_speed(current.speed)).strip
         peaks = shift.peaks(*strips)
-        if (found := shift.measure(*strips, peaks, within(6), within(3), matched)) is None:
+        if (found := shift.measure(*strips, peaks, within(6), within(3), run.may_stop)) is None:
             break
         before, current = current, current.at_speed((found.metres - run.metres) / seconds)
         if current is before:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import fft
-from scipy.ndimage import maximum_filter1d
+from scipy.ndimage import maximum_filter1d, minimum_filter1d
 
 from bitloc.registration.filters import block_means
 from bitloc.registration.images import network
@@ -17,9 +17,9 @@ REACH_M = 8.0
 RIVAL = 0.7
 """A peak with this share of the highest one's correlation fits about as well."""
 # Energies are sums of squared marks. A hand-sized sign gives about a hundred.
-_LEAST_CORRELATION, _LEAST_ENERGY = 0.35, 60.0
+_LEAST_CORRELATION, _PLAIN_CORRELATION, _LEAST_ENERGY = 0.35, 0.6, 60.0
 _LEAST_SHARED, _LINE_ROWS = 300.0, 4
-_STILL_M = 0.15
+_STILL_M, _BROAD = 0.15, 0.8
 _TILE, _TILES, _LEAST_CELLS, _WARM = 24, 10, 8, 0.5
 
 
@@ -28,6 +28,8 @@ class Peaks(NamedTuple):
     """From the target's section to the source's."""
     best: float
     """The highest correlation."""
+    broad: bool = False
+    """Whether that peak is, as for stains with no edges."""
 
     @property
     def still(self) -> float | None:
@@ -43,16 +45,17 @@ class Shift(NamedTuple):
 def peaks(source: Strip, target: Strip) -> Peaks:
     if not (source.is_marked and target.is_marked):
         return Peaks(np.zeros(0), 0.0)
-    mine, theirs, lags = (
-        source.spectra.conj(),
-        target.spectra,
-        np.arange(-round(REACH_M / PIXEL_M), round(REACH_M / PIXEL_M)),
-    )
+    mine, theirs = source.spectra.conj(), target.spectra
+    lags = np.arange(-round(REACH_M / PIXEL_M), round(REACH_M / PIXEL_M))
     products = [np.einsum("ij,ij->j", mine[a], theirs[b]) for a, b in ((0, 0), (1, 2), (2, 1))]
     shared, my_energy, their_energy = fft.irfft(products, PADDED)[:, lags]
     curve = shared / np.sqrt((abs(my_energy) + _LEAST_ENERGY) * (abs(their_energy) + _LEAST_ENERGY))
     high = (curve == maximum_filter1d(curve, 9)) & (curve > RIVAL * curve.max()) & (curve.max() > _LEAST_CORRELATION)
-    return Peaks(lags[high] * PIXEL_M, float(curve.max()))
+    (at,) = np.nonzero(high[1:-1])
+    before, top, after = curve[at], curve[at + 1], curve[at + 2]
+    between = (after - before) / (2 * (2 * top - before - after) + 1e-9)
+    broad = curve.take(curve.argmax() + np.array([-4, 4]), mode="clip").mean() > _BROAD * curve.max()
+    return Peaks((lags[at + 1] + between) * PIXEL_M, float(curve.max()), bool(broad))
 
 
 def measure(
@@ -67,10 +70,29 @@ def measure(
     lag = round(chosen[0] / PIXEL_M)
     mine, theirs = np.s_[:, max(-lag, 0) : COLUMNS - max(lag, 0)], np.s_[:, max(lag, 0) : COLUMNS - max(-lag, 0)]
     agreement = source.marks[mine] * target.marks[theirs]
-    # An edge that runs along the tunnel can leave a false pattern, but only in a few rows.
-    if agreement.sum() - np.convolve(agreement.sum(axis=1), np.ones(_LINE_ROWS)).max() < _LEAST_SHARED:
+    plain = found.best > _PLAIN_CORRELATION and agreement.sum() > 2 * _LEAST_SHARED
+    plain &= painted or abs(chosen[0]) > 2 * _STILL_M
+    # An edge that runs along the tunnel can leave a false pattern, but only a poor one, and in a few rows.
+    if not plain and agreement.sum() - np.convolve(agreement.sum(axis=1), np.ones(_LINE_ROWS)).max() < _LEAST_SHARED:
         return None
-    energy = block_means(abs(agreement)[None], _TILE)[0]  # the network is shown the tiles that have most to say
+    rest = None if found.broad else _by_network(source, target, mine, theirs, agreement)
+    rest = rest or (_by_differences(source, target, mine, theirs) if plain else None)
+    return rest and Shift(lag * PIXEL_M + rest.metres, rest.deviation)
+
+
+def _by_differences(source: Strip, target: Strip, mine: tuple, theirs: tuple) -> Shift | None:
+    """The fallback, one shift by least squares. A broad peak of the correlation leans towards no motion, because both
+    strips are clearest abreast of their sensors. Here the weights stay the same at every shift."""
+    shifts, moving, fixed = np.arange(-6, 7, 3), source.image[mine][:, 6:-6], target.image[theirs]
+    weights = np.minimum(source.trust[mine], minimum_filter1d(target.trust[theirs], 13))[:, 6:-6]
+    costs = [np.vdot(weights, np.square(moving - fixed[:, 6 + n :][:, : moving.shape[1]])) for n in shifts]
+    bend, slope, _ = np.polyfit(shifts, costs, 2)
+    return Shift(float(-slope / (2 * bend)) * PIXEL_M, PIXEL_M) if abs(slope) < 12 * bend else None
+
+
+def _by_network(source: Strip, target: Strip, mine: tuple, theirs: tuple, agreement: np.ndarray) -> Shift | None:
+    """What is left of the shift between two parts that are laid on each other: a mean about the heat's median."""
+    energy = block_means(abs(agreement)[None], _TILE)[0]  # it is shown the tiles that have most to say
     rows, columns = np.unravel_index(np.argsort(-energy, axis=None)[:_TILES], energy.shape)
     moving, fixed = (np.where(strip.known, strip.image, np.nan) for strip in (source, target))
     match = network.estimate(_tiles(moving[mine], rows, columns), _tiles(fixed[theirs], rows, columns), 1)
@@ -84,7 +106,7 @@ def measure(
     misses = abs(flow - flow[order][np.searchsorted(np.cumsum(heat[order]), heat.sum() / 2)])
     middle = np.average(flow, weights=heat / (1 + (misses / 1.5) ** 4))
     deviation = max(1.48 * np.median(misses) / np.sqrt(warm.sum() / 9), 0.5)  # neighbouring cells share their pixels
-    return Shift(float(lag + middle) * PIXEL_M, float(deviation) * PIXEL_M) if abs(middle) < 3 else None
+    return Shift(float(middle) * PIXEL_M, float(deviation) * PIXEL_M) if abs(middle) < 3 else None
 
 
 def _tiles(image: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -26,7 +26,7 @@ _CONTRAST = 0.08  # the least change in log intensity that is a marking
 _REACH_M, _POINTS = 15.0, 24_000
 _FINE = 3  # sectors in a row
 _LINE = 0.2  # a step in log intensity, from sector to sector, that runs along the tunnel
-_RING_RAD, _TREND = np.radians(0.1), 20
+_RING_RAD, _TREND = np.radians(0.1), 35
 _LEAST_POINTS, _LEAST_MARKED = 500, 40
 
 
@@ -120,19 +120,19 @@ class Strip:
         sectors, brightness = sectors[kept], self.scan.intensity[kept].astype(float)
         brightness -= min(brightness.min(), 0.0)
         logs = np.log(brightness / (brightness.mean() + 1e-30) + 0.1)
-        slant = abs(self.along[kept]) / radii[kept]
-        fading = np.log1p(slant * slant)
-        gains = (
-            self._rings[kept],
-            (12 * fading).astype(np.intp),
-            (10 * (fading + 2 * np.log(radii[kept] / radii.min()))).astype(np.intp),
-        )
+        slant, rings = abs(self.along[kept]) / radii[kept], self._rings[kept]
         shade, rows, by_row = logs.copy(), sectors // _FINE, np.zeros(ROWS)
+        # Only a few smooth terms: a freer curve would take in some of the paint, and carry it along with the sensor.
+        grazing = np.log1p(slant * slant) / 2
+        far = grazing + np.log(radii[kept])
+        bends = (np.maximum(far, knot) for knot in np.quantile(far[::16], (0.2, 0.45, 0.7, 0.9)))
+        terms = np.array([term - _means(rows, term)[rows] for term in (grazing, grazing * grazing, *bends)])
+        fading = np.linalg.pinv(terms @ terms.T, hermitian=True)
         for _ in range(2):
             by_row += (means := _means(rows, shade, ROWS))
             shade -= means[rows]
-            for groups in gains:
-                shade -= _means(groups, shade, doubt=8)[groups]
+            shade -= fading @ (terms @ shade) @ terms
+            shade -= _means(rings, shade, doubt=8)[rings]
         # The axis is known to a fraction of a degree, so a line strays the more, the further along it is seen.
         clear = _from_lines(sectors, shade + by_row[rows])[sectors] > 1 + slant
         # Dim returns are noisier. Steps from one to the next show by how much, and edges are too rare to matter.
@@ -171,6 +171,12 @@ class Strip:
         marks = self.image / np.maximum(_CONTRAST, 2.5 * noise / np.sqrt(1 + 4 * weight))
         strength = np.square(np.square(marks))
         return marks.clip(-3, 3) * strength / (1 + strength)
+
+    @property
+    def trust(self) -> np.ndarray:
+        """The inverse of each pixel's variance."""
+        weight, _, noise = self._planes
+        return self.known * weight / (np.square(noise) + weight * np.float32(_CONTRAST / 4) ** 2 + np.float32(1e-6))
 
     @cached_property
     def is_marked(self) -> bool:
@@ -238,10 +244,12 @@ def _on_walls(sectors: np.ndarray, radii: np.ndarray, along: np.ndarray) -> np.n
 
 def _from_lines(sectors: np.ndarray, shade: np.ndarray) -> np.ndarray:
     """How many sectors each is from a corner, a cable or a painted line, which rings would sample into a pattern."""
-    seen, every = np.flatnonzero(np.bincount(sectors)), np.arange(ROWS * _FINE)
-    profile = _means(sectors, shade)[seen]
-    steps = abs(np.roll(profile, 1) - np.roll(profile, -1))
-    # Where the walls are covered in markings, the means are rough too, and no one line could outvote them.
+    counts, every = np.bincount(sectors), np.arange(ROWS * _FINE)
+    seen, ranked = np.flatnonzero(counts), np.sort(100 * sectors + shade.clip(-40, 40))
+    # A line covers most of its sector's length. A row of signs, which would raise the mean as much, does not.
+    profiles = ranked[(np.cumsum(counts) - np.outer((0.35, 0.65), counts)).astype(np.intp)[:, seen]] - 100 * seen
+    steps = abs(np.roll(profiles, 1, 1) - np.roll(profiles, -1, 1)).max(axis=0)
+    # Where the walls are covered in markings, the profile is rough too, and no one line could outvote them.
     lines = seen[steps > max(_LINE, 5 * np.median(steps))]
     return abs((every[:, None] - lines + len(every) // 2) % len(every) - len(every) // 2).min(
         axis=1, initial=len(every)
@@ -250,7 +258,7 @@ def _from_lines(sectors: np.ndarray, shade: np.ndarray) -> np.ndarray:
 
 @kernel
 def _less_trend(image: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Each known pixel less the mean of those within a metre of it along its row."""
+    """Each known pixel less the mean of those within `_TREND` of it along its row."""
     result = np.zeros((ROWS, COLUMNS), np.float32)
     for row in range(ROWS):
         total = count = 0.0
