@@ -13,7 +13,7 @@ import bitloc
 from benchmarks.registrars import METHODS
 from benchmarks.registration import median_ms
 from benchmarks.tables import table
-from bitloc.geometry.poses import invert, pose_difference
+from bitloc.geometry.poses import invert
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.registration.images.fallback import find_homography, flow_through
 from bitloc.simulation import SCENES, Paint, SimulatedDrive, SpinningSensor, pictures
@@ -121,7 +121,7 @@ def tunnels(name, seeds, count):
         measured += list(seen)
         seen[1:] &= seen[:-1]  # the first step after a gap also mends the drift in it
         misses += list(abs((invert(poses[:-1]) @ poses[1:] - steps)[seen, 0, 3]))
-        drifts.append(pose_difference(poses[-1], invert(truth.poses[0]) @ truth.poses[-1])[0] / driven)
+        drifts.append(abs(invert(truth.poses[-1]) @ truth.poses[0] @ poses[-1])[0, 3] / driven)
         for n in range(5, count - 1, 20):  # the peer is given the last true step as its guess
             pose = METHODS["small_gicp GICP"](scans[n + 1].points, scans[n].points, steps[n - 1], 1)
             peer_misses.append(abs(pose - steps[n])[0, 3])
@@ -133,7 +133,7 @@ def tunnels(name, seeds, count):
     return {
         "Walls": name, "Steps": len(measured), "Measured": f"{np.mean(measured):.1%}",
         "Error: median / 99% / worst": some,
-        "Drift: median / worst": f"{np.median(drifts):.2%} / {max(drifts):.2%}" if misses else "",
+        "Drift along it: median / worst": f"{np.median(drifts):.2%} / {max(drifts):.2%}" if misses else "",
         "GICP's median error": f"{100 * np.median(peer_misses):.0f} cm",
     }  # fmt: skip
 

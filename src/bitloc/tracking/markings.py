@@ -23,7 +23,7 @@ from bitloc.tracking.track import Track
 _SPACING_M = 0.4  # between references. At a crawl, steps measured scan to scan would add up their errors
 _RECENTRE_M = 0.7
 _BENT_M = 0.15  # in one sweep: a strip that was straightened for a speed this far off is made again
-_SLACK_M = 0.15
+_SLACK_M, _SMOOTH_M = 0.15, 0.08
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +70,8 @@ class _Run(NamedTuple):
     """Along the section's axis, if that step was measured."""
     owed: float = 0.0
     """What the filter has yet to take in of the steps measured."""
-    may_stop: bool = False
-    """Whether no motion is to be believed next: the last step was short, and no other shift rivalled it."""
+    unrivalled: bool = False
+    """Whether no other shift fitted that step, so that the marks in view are known to be on the walls."""
 
 
 class Markings:
@@ -107,8 +107,9 @@ class Markings:
             return None
         peaks, found = _measure(current, run, expected, deviation, seconds)
         if found is None:
-            if peaks.still is not None:  # at a crawl, the shift from an older scan will grow until it can be believed
-                self._run = _Run(run.reference, section, peaks.still)
+            # At a crawl, the shift from an older scan will grow until it can be believed.
+            if len(peaks.metres) == 1 and peaks.is_still(peaks.metres[0]):
+                self._run = _Run(run.reference, section, float(peaks.metres[0]))
             return None
 
         (metres, deviation), current = found
@@ -121,7 +122,7 @@ class Markings:
         reference, metres = (current, 0.0) if abs(metres) > _SPACING_M else (run.reference, metres)
         # The first step that is measured also mends the drift before it, which is no excess.
         owed = 0.0 if run.speed is None else due - expected - section.twist[:3] @ (track.motion.pose - shot.pose)[:3, 3]
-        self._run = _Run(reference, section, metres, speed, owed, len(peaks.metres) == 1 and abs(step) < _SPACING_M / 2)
+        self._run = _Run(reference, section, metres, speed, owed, len(peaks.metres) == 1)
         if np.linalg.norm((section.pose - track.motion.pose)[:3, 3]) > _RECENTRE_M:
             self._run = None
         return weak
@@ -148,7 +149,9 @@ def _measure(
         matched = run.speed is not None
         strips = current.strip, (run.reference if matched else run.reference.at_speed(current.speed)).strip
         peaks = shift.peaks(*strips)
-        if (found := shift.measure(*strips, peaks, within(6), within(3), run.may_stop)) is None:
+        # Where the paint ends, dirt on the window would look like a sudden stop. A real one comes by degrees.
+        foreseen = run.unrivalled and bool((abs(peaks.metres - run.metres - expected) < _SMOOTH_M).any())
+        if (found := shift.measure(*strips, peaks, within(6), within(3), foreseen)) is None:
             break
         before, current = current, current.at_speed((found.metres - run.metres) / seconds)
         if current is before:

@@ -31,10 +31,9 @@ class Peaks(NamedTuple):
     broad: bool = False
     """Whether that peak is, as for stains with no edges."""
 
-    @property
-    def still(self) -> float | None:
-        """The one peak, if it is so near no motion that it could be a pattern of the sensor's own."""
-        return float(self.metres[0]) if len(self.metres) == 1 and abs(self.metres[0]) < _STILL_M else None
+    def is_still(self, metres: float) -> bool:
+        """Whether a shift is so near no motion that it could be a pattern of the sensor's own."""
+        return abs(metres) < _STILL_M * (1 + self.broad)
 
 
 class Shift(NamedTuple):
@@ -65,13 +64,13 @@ def measure(
     """A lone peak need only be `possible`. Of several, just one may be `likely`. `painted` says that the target's marks
     are known to be on the walls."""
     chosen = [metres for metres in found.metres.tolist() if (possible if len(found.metres) == 1 else likely)(metres)]
-    if len(chosen) != 1 or (abs(chosen[0]) < _STILL_M and not (painted or target.is_surely_painted)):
+    if len(chosen) != 1 or (found.is_still(chosen[0]) and not (painted or target.is_surely_painted)):
         return None
     lag = round(chosen[0] / PIXEL_M)
     mine, theirs = np.s_[:, max(-lag, 0) : COLUMNS - max(lag, 0)], np.s_[:, max(lag, 0) : COLUMNS - max(-lag, 0)]
     agreement = source.marks[mine] * target.marks[theirs]
     plain = found.best > _PLAIN_CORRELATION and agreement.sum() > 2 * _LEAST_SHARED
-    plain &= painted or abs(chosen[0]) > 2 * _STILL_M
+    plain &= painted or found.broad or abs(chosen[0]) > 2 * _STILL_M
     # An edge that runs along the tunnel can leave a false pattern, but only a poor one, and in a few rows.
     if not plain and agreement.sum() - np.convolve(agreement.sum(axis=1), np.ones(_LINE_ROWS)).max() < _LEAST_SHARED:
         return None
