@@ -20,7 +20,7 @@ KINDS = {
     "hills": ("hills", lambda rng: {"relief": rng.uniform(0.7, 1.6), "hill_m": rng.uniform(6, 11)}),
     "hummocks": ("hills", lambda rng: {"relief": rng.uniform(0.3, 0.6), "hill_m": rng.uniform(3, 5)}),
     "long swells": ("hills", lambda rng: {"relief": 2.0, "hill_m": 16}),
-    "dunes": ("dunes", lambda rng: {"relief": rng.uniform(0.6, 1.3), "spacing": rng.uniform(22, 45)}),
+    "dunes": ("dunes", lambda rng: {"relief": rng.uniform(0.6, 1.3), "crest_m": rng.uniform(22, 45)}),
     "river bed": ("river_bed", lambda rng: {"depth": rng.uniform(2, 4)}),
     "open pit": ("open_pit", lambda rng: {"depth": rng.uniform(10, 18)}),
 }
@@ -140,7 +140,7 @@ def timing(seed, peers):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.terrain", description=__doc__)
     parser.add_argument("--seed", type=int, default=6000, help="of the first pair of each kind")
-    parser.add_argument("--pairs", type=int, default=40, help="of each kind")
+    parser.add_argument("--pairs", type=int, default=40, help="of each kind; 0 for none")
     parser.add_argument("--length", type=float, default=200.0, help="of each site's route, metres; 0 for no sites")
     parser.add_argument("--no-peers", action="store_true", help="leave out KISS-Matcher and small_gicp")
     parser.add_argument("--timing", action="store_true", help="print only the speed")
@@ -148,15 +148,15 @@ def main():
     peers, seeds = {} if args.no_peers else PEERS, range(args.seed, args.seed + args.pairs)
     if args.timing:
         return table("Speed", timing(args.seed, peers))
-    table("Two scans, no guess", [pairs(name, (pair(kind, n) for n in seeds), peers) for name, kind in KINDS.items()])
-    kinds = list(KINDS.values())
-    hopeless = {
-        "flat": (pair(FLAT, n) for n in seeds[: len(seeds) // 4 + 1]),
-        "two different places": (
-            pair(kinds[n % len(kinds)], n, True) for n in range(args.seed, args.seed + 2 * args.pairs)
-        ),
-    }
-    table("Pairs that have no answer", [pairs(name, cases, {}) for name, cases in hopeless.items()])
+    if seeds:
+        rows = [pairs(name, (pair(kind, n) for n in seeds), peers) for name, kind in KINDS.items()]
+        table("Two scans, no guess", rows)
+        kinds, twice = list(KINDS.values()), range(args.seed, args.seed + 2 * args.pairs)
+        hopeless = {
+            "flat": (pair(FLAT, n) for n in seeds[: len(seeds) // 4 + 1]),
+            "two different places": (pair(kinds[n % len(kinds)], n, True) for n in twice),
+        }
+        table("Pairs that have no answer", [pairs(name, cases, {}) for name, cases in hopeless.items()])
     if args.length:
         table("One scan in a site", [located(name, args.seed + n, args.length) for n, name in enumerate(KINDS)])
     return None

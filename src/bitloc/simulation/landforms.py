@@ -16,11 +16,11 @@ def hills(fixed: Rng, daily: Rng, length: float = 200.0, relief: float = 1.2, hi
     return _crossed(World(_size(length), fixed, relief, hill_m), fixed, length)
 
 
-def dunes(fixed: Rng, daily: Rng, length: float = 200.0, relief: float = 1.0, spacing: float = 30.0) -> Scene:
-    """Wavering ridges, steeper on their lee side."""
+def dunes(fixed: Rng, daily: Rng, length: float = 200.0, relief: float = 1.0, crest_m: float = 30.0) -> Scene:
+    """Wavering ridges about `crest_m` apart, steeper on their lee side."""
     world, wind = World(_size(length), fixed), fixed.uniform(0, np.pi)
     x, y = CELL_M * np.indices(world.heights.shape)
-    phase = 2 * np.pi * (x * np.cos(wind) + y * np.sin(wind)) / spacing + 1.2 * _noise(world, fixed, 14)
+    phase = 2 * np.pi * (x * np.cos(wind) + y * np.sin(wind)) / crest_m + 1.2 * _noise(world, fixed, 14)
     world.heights = relief * (1 + 0.3 * _noise(world, fixed, 10)) * (np.sin(phase) + 0.25 * np.sin(2 * phase))
     return _crossed(world, fixed, length)
 
