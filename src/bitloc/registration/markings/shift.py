@@ -69,11 +69,10 @@ def measure(
     lag = round(chosen[0] / PIXEL_M)
     mine, theirs = np.s_[:, max(-lag, 0) : COLUMNS - max(lag, 0)], np.s_[:, max(lag, 0) : COLUMNS - max(-lag, 0)]
     agreement = source.marks[mine] * target.marks[theirs]
-    plain = found.best > _PLAIN_CORRELATION and agreement.sum() > 2 * _LEAST_SHARED
-    plain &= painted or found.broad or abs(chosen[0]) > 2 * _STILL_M
-    # An edge that runs along the tunnel can leave a false pattern, but only a poor one, and in a few rows.
-    if not plain and agreement.sum() - np.convolve(agreement.sum(axis=1), np.ones(_LINE_ROWS)).max() < _LEAST_SHARED:
+    # An edge that runs along the tunnel can leave a false pattern, but only in a few rows.
+    if agreement.sum() - np.convolve(agreement.sum(axis=1), np.ones(_LINE_ROWS)).max() < _LEAST_SHARED:
         return None
+    plain = found.best > _PLAIN_CORRELATION and (painted or found.broad or abs(chosen[0]) > 2 * _STILL_M)
     rest = None if found.broad else _by_network(source, target, mine, theirs, agreement)
     rest = rest or (_by_differences(source, target, mine, theirs) if plain else None)
     return rest and Shift(lag * PIXEL_M + rest.metres, rest.deviation)

@@ -25,7 +25,7 @@ PIXEL_M, COLUMNS, ROWS, PADDED = 0.05, 480, 240, 768
 _CONTRAST = 0.08  # the least change in log intensity that is a marking
 _REACH_M, _POINTS = 15.0, 24_000
 _FINE = 3  # sectors in a row
-_LINE = 0.2  # a step in log intensity, from sector to sector, that runs along the tunnel
+_LINE = (0.2, 0.5)  # steps in log intensity, from sector to sector, that may be and surely are a line along the tunnel
 _RING_RAD, _TREND = np.radians(0.1), 35
 _LEAST_POINTS, _LEAST_MARKED = 500, 40
 
@@ -133,8 +133,8 @@ class Strip:
             shade -= means[rows]
             shade -= fading @ (terms @ shade) @ terms
             shade -= _means(rings, shade, doubt=8)[rings]
-        # The axis is known to a fraction of a degree, so a line strays the more, the further along it is seen.
-        clear = _from_lines(sectors, shade + by_row[rows])[sectors] > 1 + slant
+        # The sweep's roll and the axis are known to a degree or less, so a line strays, and the more the further off.
+        clear = _from_lines(sectors, shade + by_row[rows])[sectors] > 3 + slant
         # Dim returns are noisier. Steps from one to the next show by how much, and edges are too rare to matter.
         levels = (4 * (logs - shade + 3).clip(0)).astype(np.intp)
         noise = 1.33 * np.exp(_means(levels, np.log(abs(np.diff(shade, prepend=0)) + 0.002)))[levels]
@@ -250,7 +250,7 @@ def _from_lines(sectors: np.ndarray, shade: np.ndarray) -> np.ndarray:
     profiles = ranked[(np.cumsum(counts) - np.outer((0.35, 0.65), counts)).astype(np.intp)[:, seen]] - 100 * seen
     steps = abs(np.roll(profiles, 1, 1) - np.roll(profiles, -1, 1)).max(axis=0)
     # Where the walls are covered in markings, the profile is rough too, and no one line could outvote them.
-    lines = seen[steps > max(_LINE, 5 * np.median(steps))]
+    lines = seen[steps > np.clip(5 * np.median(steps), *_LINE)]
     return abs((every[:, None] - lines + len(every) // 2) % len(every) - len(every) // 2).min(
         axis=1, initial=len(every)
     )
