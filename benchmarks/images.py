@@ -3,6 +3,7 @@
 import argparse
 import time
 from dataclasses import replace
+from functools import partial
 
 import cv2
 import numpy as np
@@ -139,9 +140,10 @@ def tunnels(name, seeds, count):
 
 
 def timing(seed):
-    source, target, _ = next(photograph_pairs(WARPS["homography"], seed))
-    calls = {"`register_images`": bitloc.register_images, "DIS": dis, "SIFT and RANSAC": sift}
-    rows = [(f"{name}, 512×512", median_ms(lambda run=run: run(source, target), 5)) for name, run in calls.items()]
+    calls, rows = {"`register_images`": bitloc.register_images, "DIS": dis, "SIFT and RANSAC": sift}, []
+    # The first has black areas, which set off the fallback. The second does not.
+    for photograph, (*images, _) in zip(PHOTOGRAPHS[:2], photograph_pairs(WARPS["homography"], seed), strict=False):
+        rows += [(f"{name}, {photograph}, 512×512", median_ms(partial(run, *images), 5)) for name, run in calls.items()]
     for drive in (4 * seed + n for n in (0, 4, 8)):
         scans = tunnel_drive(drive, Paint(), 50)[0]
         for label, shown in (("markings", scans), ("no intensity", [replace(scan, intensity=None) for scan in scans])):
