@@ -42,11 +42,7 @@ def test_livox_scans_and_an_initial_pose(ros, site, tmp_path):
         ("--ros-args -p aid_wait:=soon", "aid_wait must be a number of seconds"),
         ("--ros-args --nonsense", "ROS refused"),
         ("--imu imu.csv", "is not a topic's name"),
-        pytest.param(
-            "--calibration nowhere.json",
-            "nowhere.json",
-            marks=pytest.mark.skip(reason="needs Settings.calibrated"),
-        ),
+        ("--calibration nowhere.json", "nowhere.json"),
     ],
 )
 def test_a_wrong_parameter_is_explained(ros, town, arguments, words):

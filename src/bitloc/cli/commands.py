@@ -150,7 +150,8 @@ def _settings(args: Namespace) -> "Settings":
     from bitloc.cli.config import settings_from
     from bitloc.report.mountings import with_mountings
 
-    return with_mountings(settings_from(args), args.mounting, args.imu_mounting)
+    settings = with_mountings(settings_from(args), args.mounting, args.imu_mounting)
+    return settings.calibrated(args.calibration) if args.calibration else settings
 
 
 def _summarize(outcomes: Counter[str], output: str) -> None:
@@ -173,6 +174,12 @@ def paper(args: Namespace) -> None:
     from bitloc.cli.paper import run
 
     run(args)
+
+
+def calibrate(args: Namespace) -> None:
+    from bitloc.cli.calibrate import run
+
+    run(args, open_drive(args.drive, args))
 
 
 def register(args: Namespace) -> None:

@@ -41,6 +41,7 @@ from bitloc.site.diffusion_proposer import DiffusionProposer
 from bitloc.site.finder import Finder
 from bitloc.site.proposer import Proposer
 from bitloc.site.site import Site
+from bitloc.site.terrain import Terrain
 from bitloc.tracking.settings import Settings
 
 if TYPE_CHECKING:
@@ -244,6 +245,6 @@ def _finished(
         lambda calibration: ({}, layout.calibration_arrays(calibration)),
         lambda _, arrays: layout.calibration_of(arrays),
     )
-    finder = replace(finder, calibration=calibration, proposer=published or proposer)
+    finder = replace(finder, calibration=calibration, proposer=published or proposer, terrain=Terrain.of(groundwork.surfaces))
     check = self_check(finder, groundwork, np.arange(len(finder.places.positions)), seed, progress)
     return Site(finder, groundwork.T_map_local, check)

@@ -46,7 +46,7 @@ class LocalizerNode(Node):
         self._given = given = self._declared(parameters or Parameters())
         settings = with_mountings(self._declared(settings or Settings()), given.mounting, given.imu_mounting)
         if given.calibration:
-            settings = settings.calibrated(given.calibration)  # type: ignore[attr-defined]
+            settings = settings.calibrated(given.calibration)
         self._health = Health(given.scan_timeout, self.get_logger().warning)
         self._scan_topic = self._resolved(given.topic)
         aids = [

@@ -25,6 +25,7 @@ from bitloc.site.places import Places
 from bitloc.site.proposer import Proposer
 from bitloc.site.sensor import SensorProfile
 from bitloc.site.storage import Arrays
+from bitloc.site.terrain import terrain_arrays, terrain_of
 
 _LARGEST_NETWORK = 1 << 30  # bytes
 _CALIBRATION_NUMBERS = ("tolerance", "usual_fit", "usual_conflict")
@@ -38,6 +39,8 @@ def take_apart(finder: Finder) -> tuple[dict[str, Any], dict[str, Arrays]]:
         description["diffusion"], parts["network"] = diffusion_parts(finder.proposer)
     elif finder.proposer:
         description["network"], parts["network"] = network_parts(finder.proposer)
+    if finder.terrain:
+        parts["terrain"] = terrain_arrays(finder.terrain)
     return description, parts
 
 
@@ -50,7 +53,8 @@ def put_together(description: dict[str, Any], parts: dict[str, Arrays], threads:
     elif "network" in parts:
         proposer = proposer_of(description["network"], parts["network"], places, threads)
     sensor, calibration = sensor_of(description["sensor"]), calibration_of(parts["places"])
-    return Finder(sensor, surfaces_of(parts["map"]), places, proposer, calibration)
+    terrain = terrain_of(parts["terrain"]) if "terrain" in parts else None
+    return Finder(sensor, surfaces_of(parts["map"]), places, proposer, calibration, terrain)
 
 
 def sensor_of(fields: dict[str, Any]) -> SensorProfile:
@@ -102,13 +106,16 @@ def places_of(arrays: Arrays) -> Places:
 
 def calibration_arrays(calibration: Calibration) -> Arrays:
     numbers = np.array([getattr(calibration, name) for name in _CALIBRATION_NUMBERS])
-    return {"numbers": numbers} | {name: getattr(calibration, name) for name in TABLES}
+    return {"numbers": numbers, "bare": np.array([calibration.bare])} | {
+        name: getattr(calibration, name) for name in TABLES
+    }
 
 
 def calibration_of(arrays: Arrays) -> Calibration:
     fields: dict[str, Any] = {name: _floats(arrays[name], *shape) for name, shape in TABLES.items()}
     if {len(table) for table in fields.values()} != {max(1, len(fields["poses"]))}:
         raise ValueError("its look-alike tables differ in size")
+    fields["bare"] = "bare" in arrays and bool(arrays["bare"][0])
     return Calibration(**dict(zip(_CALIBRATION_NUMBERS, arrays["numbers"].tolist(), strict=True)), **fields)
 
 
