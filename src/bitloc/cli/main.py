@@ -194,7 +194,10 @@ def _parser() -> argparse.ArgumentParser:
     localize.add_argument("--independent", action="store_true", help="use no history: find each scan on its own")
 
     register = command(
-        "register", "Align two clouds or two images, and say what they leave unconstrained.", "new.pcd old.pcd --guess guess.txt", "before.png after.png -o flow.npz"
+        "register",
+        "Align two clouds or two images, and say what they leave unconstrained.",
+        "new.pcd old.pcd --guess guess.txt",
+        "before.png after.png -o flow.npz",
     )
     register.add_argument("source", metavar="SOURCE", help="the cloud to move")
     register.add_argument("target", nargs="?", metavar="TARGET", help="the fixed one; with none, diagnose SOURCE alone")
@@ -209,11 +212,18 @@ def _parser() -> argparse.ArgumentParser:
         help="bound weak rotations by a mean rate and its greatest error, in rad/s",
     )  # fmt: skip
     register.add_argument("--dictionary", metavar="FILE", help="label the scene, and remember it in this JSON file")
-    register.add_argument("-o", "--output", metavar="CLOUD", help="write the aligned SOURCE, as PCD, PLY, LAS or LAZ; for images, the flow as .npz")
+    register.add_argument(
+        "-o",
+        "--output",
+        metavar="CLOUD",
+        help="write the aligned SOURCE, as PCD, PLY, LAS or LAZ; for images, the flow as .npz",
+    )
     register.add_argument("--threads", type=int, default=1, metavar="N", help="default: %(default)s")
     register.add_argument("--json", action="store_true", help="print one JSON object")
 
-    calibrate = command("calibrate", "Find how an IMU is turned and timed against the LiDAR.", "drive.mcap --imu /imu -o imu.json")
+    calibrate = command(
+        "calibrate", "Find how an IMU is turned and timed against the LiDAR.", "drive.mcap --imu /imu -o imu.json"
+    )
     calibrate.add_argument("drive", metavar="DRIVE", help="a bag, a data set's folder or a folder of scans")
     calibrate.add_argument("--imu", required=True, metavar="FILE_OR_TOPIC", help="CSV: stamp,gx,gy,gz,ax,ay,az")
     calibrate.add_argument("-o", "--output", metavar="FILE", help="for --calibration; written only if healthy")

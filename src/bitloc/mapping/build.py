@@ -245,6 +245,8 @@ def _finished(
         lambda calibration: ({}, layout.calibration_arrays(calibration)),
         lambda _, arrays: layout.calibration_of(arrays),
     )
-    finder = replace(finder, calibration=calibration, proposer=published or proposer, terrain=Terrain.of(groundwork.surfaces))
+    finder = replace(
+        finder, calibration=calibration, proposer=published or proposer, terrain=Terrain.of(groundwork.surfaces)
+    )
     check = self_check(finder, groundwork, np.arange(len(finder.places.positions)), seed, progress)
     return Site(finder, groundwork.T_map_local, check)
