@@ -9,17 +9,18 @@ from numba import cuda
 
 from bitloc.engine.cuda import products
 from bitloc.engine.cuda.runtime import Array, Stream
-from bitloc.engine.graph import INPUT, BinaryConv, Graph, Operation, Threshold
+from bitloc.engine.graph import INPUT, BinaryConv, Graph, Threshold
 
 Step = Callable[[], None]
 
 
 class CudaEngine:
-    """Holds the weights on the device. Its results equal `CpuEngine`'s, and any number of threads may share one."""
+    """For graphs that take bits. Holds the weights on the device. Its results equal `CpuEngine`'s, and threads may share one."""
 
     def __init__(self, graph: Graph):
         self.graph, self.stream, self._shapes = graph, Stream(), graph.shapes()
-        self._constants = {op.target: self.stream.upload(_constants(op)) for op in graph.operations}
+        self._operations = [op for op in graph.operations if isinstance(op, BinaryConv | Threshold)]
+        self._constants = {op.target: self.stream.upload(_constants(op)) for op in self._operations}
 
     def run(self, images: np.ndarray) -> np.ndarray:
         """The graph's result for (batch, columns, channels / 32) uint32 images."""
@@ -43,13 +44,13 @@ class CudaEngine:
         }
         tensors = {name: cuda.device_array(*self._layout(name, batch)) for name in self._shapes if name not in fused}
         steps = [
-            self._step(op, fused.get(op.target), tensors, stream)
-            for op in self.graph.operations
-            if op.source not in fused
+            self._step(op, fused.get(op.target), tensors, stream) for op in self._operations if op.source not in fused
         ]
         return tensors, steps
 
-    def _step(self, operation: Operation, then: Threshold | None, tensors: dict[str, Array], stream: Stream) -> Step:
+    def _step(
+        self, operation: BinaryConv | Threshold, then: Threshold | None, tensors: dict[str, Array], stream: Stream
+    ) -> Step:
         source, constants = tensors[operation.source], self._constants[operation.target]
         target = _rows(tensors[(then or operation).target])
         if isinstance(operation, Threshold):
@@ -80,7 +81,7 @@ class CudaEngine:
         return {name: self.stream.download(tensors[name]) for name in names}
 
 
-def _constants(operation: Operation) -> tuple[np.ndarray, ...]:
+def _constants(operation: BinaryConv | Threshold) -> tuple[np.ndarray, ...]:
     if isinstance(operation, BinaryConv):
         return products.arrange(operation.weights)
     return operation.thresholds, operation.flips

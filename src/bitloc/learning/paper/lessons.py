@@ -95,14 +95,14 @@ class ViewLessons:
             0, _LONGEST_STRIDE_M, (count, 1)
         )
         line = bank.poses[last, None, :3, 3] + strides[:, None] * np.arange(FRAMES)[::-1, None]
-        views = self._views[self._tree.query(line)[1]].ravel()
+        views: np.ndarray = self._views[self._tree.query(line)[1].ravel()]
         changes, frames = self.sampler.vary(views, rng)[0], []
         for n, cloud in enumerate(self.sampler.clouds(changes)):
             image, winners = self.grid.project(cloud)
             static = np.zeros(len(winners) * labelled, bool)
             if labelled:
                 stored = (winners >= 0) & (winners < changes.lengths[n])  # the rest are occluders
-                points = bank.cloud(int(views[n])).T[winners[stored]]
+                points = bank.cloud(views[n]).T[winners[stored]]
                 static[stored] = self._static.holds(transform(self._seen_from[views[n]], points))
             frames.append((image, static))
         codes = self.code.encode(bank.poses[views] @ make_pose(yaw_rotation(changes.turns), changes.shifts))
