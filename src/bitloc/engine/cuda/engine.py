@@ -15,7 +15,7 @@ Step = Callable[[], None]
 
 
 class CudaEngine:
-    """For graphs that take bits. Holds the weights on the device. Its results equal `CpuEngine`'s, and threads may share one."""
+    """Holds a graph of bits on the device. Its results equal `CpuEngine`'s, and threads may share one."""
 
     def __init__(self, graph: Graph):
         self.graph, self.stream, self._shapes = graph, Stream(), graph.shapes()

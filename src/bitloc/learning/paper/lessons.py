@@ -86,7 +86,7 @@ class ViewLessons:
         )
         self.windows, self.chances = len(self._views), chances
         alone = np.arange(len(held))[:, None].repeat(FRAMES, 1)
-        self.validation = Trial(cache(lambda n: grid.project(bank.cloud(held[n]))[0]), bank.poses[held], alone)
+        self.validation = Trial(cache(lambda n: grid.project(bank.cloud(held.item(n)))[0]), bank.poses[held], alone)
 
     def draw(self, count: int, rng: np.random.Generator, labelled: bool = False) -> Batch:
         """A window is three views along a straight line, each turned its own way. Some are one view repeated."""
@@ -95,7 +95,7 @@ class ViewLessons:
             0, _LONGEST_STRIDE_M, (count, 1)
         )
         line = bank.poses[last, None, :3, 3] + strides[:, None] * np.arange(FRAMES)[::-1, None]
-        views: np.ndarray = self._views[self._tree.query(line)[1].ravel()]
+        views = self._views[self._tree.query(line)[1].ravel()]
         changes, frames = self.sampler.vary(views, rng)[0], []
         for n, cloud in enumerate(self.sampler.clouds(changes)):
             image, winners = self.grid.project(cloud)
