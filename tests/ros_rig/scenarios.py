@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from itertools import cycle
 
 import numpy as np
 from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
@@ -96,7 +97,9 @@ def with_aids(robot, site, journey):
         assert robot.until(answer.result).success
         blank, heard[:] = cdr(cloud(np.zeros((0, 3)), journey.stamps[12])), []
         robot.until(lambda: any(m.status[0].level == DiagnosticStatus.ERROR for m in heard), partial(step, 12, blank))
-        pose_for(robot, journey.stamps[13], partial(step, 13))
+        # Not every scan can be found on its own, so each try shows another.
+        views = cycle(cdr(cloud(scan.points, journey.stamps[13], times=scan.times)) for scan in journey.scans)
+        pose_for(robot, journey.stamps[13], lambda: step(13, next(views)))
         assert not any(abs(stamp_ns(m) / 1e9 - journey.stamps[12]) < 1e-6 for m in robot.heard["/bitloc/pose"])
 
 
