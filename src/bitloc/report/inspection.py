@@ -62,7 +62,7 @@ def _describe_site(path: Path) -> Inspection:
         found.problems.append(f"Its self-check graded it {site.check.grade}. Map the weak spots with another drive.")
     if (path / WORK).exists():
         found.problems.append("A build that was to replace it is running, or was cut short. Run it again to finish it.")
-    start = () if site.finder.proposer or site.finder.terrain else ("--initial-pose", "X", "Y", "Z", "YAW_DEG")
+    start = ("--initial-pose", "X", "Y", "Z", "YAW_DEG") if site.finder.needs_hint else ()
     found.next.append(command("localize", path, "DRIVE", "-o", "run", *start))
     found.next.extend([] if isinstance(site.finder.proposer, DiffusionProposer) else [command("update", path, "DRIVE")])
     found.next.append(command("export", path, "-o", "map.pcd"))

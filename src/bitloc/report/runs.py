@@ -55,7 +55,7 @@ def localize(
     from bitloc.tracking.localizer import Localizer
 
     drive = as_drive(drive)
-    if site.finder.proposer is None and site.finder.terrain is None and initial_pose is None and gnss is None:
+    if site.finder.needs_hint and initial_pose is None and gnss is None:
         raise BitlocError(
             "This is a map-only site. Give --initial-pose or --gnss and track, or build it with another preset."
         )

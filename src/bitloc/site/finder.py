@@ -52,6 +52,11 @@ class Finder:
     terrain: Terrain | None = None
     """Only on open ground that rolls."""
 
+    @property
+    def needs_hint(self) -> bool:
+        """Whether it has neither a network nor a terrain to find a scan by."""
+        return self.proposer is None and self.terrain is None
+
     def locate(self, scan: Scan, region: Region = EVERYWHERE) -> Estimate:
         return self.query(scan, region).locate()[0]
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from bitloc.errors import BitlocError
 from bitloc.geometry.range_image import RangeGrid
+from bitloc.io.drafts import drafted
 from bitloc.learning.paper.model import PoseDiffusion
 from bitloc.learning.paper.recipes import Recipe
 
@@ -36,17 +37,12 @@ class Teacher:
         return cls(model.eval(), RangeGrid(**facts["image"]), np.array(facts["bounds"]))
 
     def save(self, path: Path) -> None:
-        facts, partial = (
-            {"image": asdict(self.grid), "bounds": self.bounds.tolist()},
-            path.with_name(f".{path.name}.partial"),
-        )
+        facts = {"image": asdict(self.grid), "bounds": self.bounds.tolist()}
         try:
-            save_file(self.model.state_dict(), partial, {_KEY: json.dumps(facts)})
-            partial.replace(path)
+            with drafted(path) as draft:
+                save_file(self.model.state_dict(), draft, {_KEY: json.dumps(facts)})
         except SafetensorError as error:
             raise BitlocError(f"Cannot write the teacher {path}: {error}") from error
-        finally:
-            partial.unlink(missing_ok=True)
 
     def require_site(self, bounds: np.ndarray) -> None:
         if abs(bounds - self.bounds).max() > _MOST_MOVED * np.ptp(bounds, axis=0).max():

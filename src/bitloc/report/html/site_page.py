@@ -56,7 +56,7 @@ def site_page(site: Site, name: str) -> Page:
 
 def _verdict(site: Site, counts: list[int]) -> tuple[str, str]:
     grade, hard, views = site.check.grade, counts[_AMBIGUOUS] + counts[_DEGENERATE], sum(counts)
-    hint = "" if site.finder.proposer or site.finder.terrain else ", given a hint"
+    hint = ", given a hint" if site.finder.needs_hint else ""
     if grade == "unsafe":
         return "poor", "Do not use this site yet: its self-check gave a wrong pose."
     if grade == "poor":
@@ -91,7 +91,7 @@ def _findings(site: Site, counts: list[int]) -> list[str]:
         )
     if counts[_DISTINCT] == views:
         lines.append(f"None of {counted(views, 'view')} has a close look-alike or leaves a direction free.")
-    if not (site.finder.proposer or site.finder.terrain):
+    if site.finder.needs_hint:
         lines.append("This is a map-only site: it needs an initial pose or a GNSS hint at every start.")
     return [*lines, str(site.sensor), "This is the place as it was mapped. Later changes cannot be foreseen."]
 
