@@ -7,17 +7,22 @@ import sys
 import tempfile
 import time
 import timeit
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import bitloc
 from benchmarks.sites import place
+from benchmarks.tables import table
 from bitloc.engine.cpu import CpuEngine
 from bitloc.engine.devices import DEVICES, require_device
+from bitloc.engine.diffusion import FRAMES, ddim, denoiser_input, fixed_noise, sampling_times
 from bitloc.engine.graph import INPUT, unpack_bits
+from bitloc.geometry.range_image import PoseCode, RangeGrid
 from bitloc.jit import core_count
 from bitloc.report.evaluation import right_and_wrong
+from bitloc.site.diffusion_proposer import DiffusionProposer
 
 _BATCH = 1024
 # A process of its own, so that imports and the GPU's start-up count. It prints when each stage first reports.
@@ -30,11 +35,6 @@ bitloc.build(drive, drive + "/poses.tum", site, device=device, seed=int(seed),
              progress=lambda stage, done, total: starts.setdefault(stage, time.time()))
 print(json.dumps(starts))
 """
-
-
-def table(title, rows):
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(str, row.values()) for row in rows)]
-    print(f"\n## {title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines), flush=True)
 
 
 def build(town, device, seed):
@@ -114,7 +114,7 @@ def network(graph, images):
     for batch in (1, _BATCH):
         tensors, steps = engine.plan(batch, engine.stream)
         engine.stream.copy(tensors[INPUT], images[:batch])
-        ours = engine.stream.record(lambda steps=steps: [step() for step in steps])
+        ours = engine.stream.record(steps)
         theirs, their_sums = torch_graph(graph, images[:batch])
         our_us, their_us = (1e6 * np.median(timeit.repeat(f, number=1, repeat=300)) for f in (ours, theirs))
         expected = CpuEngine(graph).run(images[:batch])
@@ -145,15 +145,60 @@ def torch_graph(graph, images):
     def forward():
         return convolve(hard_sign((convolve(x, first_weights, first) - offsets) * signs), last_weights, last)
 
+    return recorded(forward)
+
+
+def recorded(forward):
+    """A function that replays it as a CUDA graph and waits, and the tensor that holds its result."""
+    import torch
+
     forward()
     with torch.cuda.graph(recording := torch.cuda.CUDAGraph()):
-        sums = forward()
+        result = forward()
 
     def replay(keep_alive=forward):
         recording.replay()
         torch.cuda.synchronize()
 
-    return replay, sums
+    return replay, result
+
+
+def published(scans, sensor):
+    """Full size and untrained, since speed does not depend on the weights. Ours starts from levelled points in the
+    host's memory and ends with a pose there. torch's images are on the device already, and its poses stay there."""
+    import torch
+
+    from bitloc.learning.paper.export import export
+    from bitloc.learning.paper.model import PoseDiffusion
+    from bitloc.learning.paper.recipes import FULL, RECIPES
+
+    views = [sensor.view(scan) for scan in scans]
+    windows = [replace(views[n], earlier=(views[n - 4], views[n - 2])) for n in range(4, len(views))]
+    grid, teacher = RangeGrid.fitted(*FULL.image, views[0].points.T), PoseDiffusion(RECIPES["diffloc"]).eval().cuda()
+    images = torch.tensor(np.array([[grid.project(view.points.T)[0] for view in views[:FRAMES]]])).cuda().half()
+    noise, times = torch.tensor(fixed_noise(1)).cuda().half(), sampling_times(teacher.recipe.sampling_steps)
+    clocks = teacher.clocks().detach().half()
+    teacher.half()
+
+    @torch.no_grad()
+    def forward():
+        features = teacher.features(images)
+        return ddim(
+            lambda x, n: teacher.denoiser(denoiser_input(torch, x, clocks[None, None, n], features)), noise, times
+        )
+
+    theirs = 1e3 * np.median(timeit.repeat(recorded(forward)[0], number=1, repeat=300))
+    for name in ("biloc", "binaryvit", "reactnet"):
+        cpu = DiffusionProposer(grid, PoseCode((0, 0, 0), (1, 1, 1)), export(PoseDiffusion(RECIPES[name]).eval()), None)
+        gpu = replace(cpu, device="cuda")
+        assert np.allclose(gpu.propose(windows[0], 1)[0], cpu.propose(windows[0], 1)[0], atol=1e-6)
+        ours = 1e3 * seconds(lambda window, gpu=gpu: gpu.propose(window, 1), windows)
+        batch = np.median(seconds(lambda batch, gpu=gpu: gpu.propose_views(batch, 1), [windows] * 4))
+        yield {
+            "Preset": name, "ms a window: median / 99%": "{:.2f} / {:.2f}".format(*np.percentile(ours, (50, 99))),
+            "diffloc float16 ms": f"{theirs:.2f}", "Times as fast": f"{theirs / np.median(ours):.1f}",
+            "Windows a second in batches": f"{len(windows) / batch:,.0f}",
+        }  # fmt: skip
 
 
 def main():
@@ -189,8 +234,10 @@ def main():
         )
         table("Building, seconds", times)
         table("The sites built", accuracies)
-        graph, images = proposing(town.folder / "site-cuda", list(town.drive("query")[0]))
+        scans = list(town.drive("query")[0])
+        graph, images = proposing(town.folder / "site-cuda", scans)
         table("The network alone", list(network(graph, images)))
+        table("The published presets", list(published(scans, site.sensor)))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import bitloc
 from bitloc.simulation import simulate
+from tests.gpu_simulator import why_no_gpu
 
 settings.register_profile(
     "quick",
@@ -22,6 +23,18 @@ settings.load_profile("quick")
 def no_compile_notice(monkeypatch):
     """What a command prints must not depend on which test was the first to need a kernel."""
     monkeypatch.setattr("bitloc.jit.on_compile", [])
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """True with a real one. Without, the kernels run in a simulator, which is only quick enough for small inputs."""
+    if not why_no_gpu():
+        return True
+    pytest.importorskip("numba_cuda", reason="needs the cuda extra, though no GPU")
+    from tests.gpu_simulator.device import Device
+
+    Device(monkeypatch)
+    return False
 
 
 @pytest.fixture(scope="session")

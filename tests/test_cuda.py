@@ -2,7 +2,6 @@ import pkgutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import import_module
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,17 +23,8 @@ from bitloc.simulation import NarrowSensor, simulate
 from bitloc.site.places import Places
 from bitloc.site.proposer import Proposer
 from bitloc.site.sensor import View
+from tests.gpu_simulator import needs_gpu
 
-
-def why_no_gpu():
-    try:
-        devices.require_device("cuda")
-    except BitlocError as error:
-        return str(error)
-    return ""
-
-
-needs_gpu = pytest.mark.skipif(bool(why_no_gpu()), reason=f"needs a GPU and the cuda extra. {why_no_gpu()}")
 SECTORS = [(0, COLUMNS), (57, 14)]
 
 
@@ -78,21 +68,22 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("capability", [(8, 7), (9, 0)])
-def test_every_kernel_compiles_without_a_gpu(capability, monkeypatch):
+def test_every_kernel_compiles_without_a_gpu(capability):
     pytest.importorskip("numba_cuda", reason="needs the cuda extra, though no GPU")
-    from numba import cuda
+    from cuda.core import Program, ProgramOptions
 
     from bitloc.engine.cuda.runtime import Kernel
+    from tests.gpu_simulator.device import ptx_of
 
-    # Numba asks the GPU what to compile a kernel's helpers for, even when it has been told.
-    gpu = SimpleNamespace(compute_capability=capability)
-    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: gpu)
     modules = [module.name for module in pkgutil.walk_packages(bitloc.__path__, "bitloc.") if "cuda" in module.name]
     kernels = {value for name in modules for value in vars(import_module(name)).values() if isinstance(value, Kernel)}
-    code = {k.function.__name__: cuda.compile_ptx(k.function, k.signature, cc=capability)[0] for k in kernels}
-    assert {"project", "select", "draw", "render"} < set(code)
-    assert all(f".target sm_{capability[0]}{capability[1]}" in ptx for ptx in code.values())
-    for name in ("convolve", "convolve_and_threshold"):
+    code = {k.function.__name__: ptx_of(k, capability) for k in kernels}
+    assert {"project", "select", "draw", "render", "project_ranges", "feed"} < set(code)
+    options = ProgramOptions(arch="sm_{}{}".format(*capability), max_register_count=64)
+    for ptx in code.values():
+        assert f".target {options.arch}" in ptx
+        assert Program(ptx, "ptx", options).compile("cubin").code.startswith(b"\x7fELF")
+    for name in ("convolve", "convolve_and_threshold", "run_stage"):
         assert "b1.b1.s32.and.popc" in code[name]
         assert ".local" not in code[name]  # the tile stays in registers
 
@@ -126,7 +117,6 @@ def test_a_batch_proposes_what_single_scans_do(town, queries, device):
         site.propose_batch(scans, 0)
 
 
-@needs_gpu
 @given(
     seed=st.integers(0, 2**32 - 1),
     batch=st.integers(0, 40),
@@ -135,7 +125,7 @@ def test_a_batch_proposes_what_single_scans_do(town, queries, device):
     width=st.integers(1, 9),
     outputs=st.integers(1, 150),
 )
-def test_any_graph_equals_the_cpus_exactly(seed, batch, rows, stride, width, outputs):
+def test_any_graph_equals_the_cpus_exactly(gpu, seed, batch, rows, stride, width, outputs):
     from bitloc.engine.cuda.engine import CudaEngine
 
     rng = np.random.default_rng(seed)
@@ -152,24 +142,26 @@ def test_any_graph_equals_the_cpus_exactly(seed, batch, rows, stride, width, out
     assert all(np.array_equal(traced[name], tensor) for name, tensor in expected.items())
 
 
-@needs_gpu
 @pytest.mark.parametrize("sector", SECTORS)
-@pytest.mark.parametrize("places", [5, 700, 2500])
-def test_proposals_equal_the_cpus(sector, places):
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize("places", [5, 70, pytest.param(700, marks=needs_gpu), pytest.param(2500, marks=needs_gpu)])
+def test_proposals_equal_the_cpus(gpu, sector, places, monkeypatch):
+    rng, counts, batch = np.random.default_rng(0), (1, 8, 60), 1040
+    if not gpu:
+        counts, batch = (8,), 6
+        monkeypatch.setattr("bitloc.site.cuda_proposals._BATCHES", (2, 4))
     cpu = random_proposer(rng, sector, places)
-    gpu, views = replace(cpu, device="cuda"), [random_view(rng, count) for count in (4096, 0, 1, 300, 2000)]
-    for count in (1, 8, 60):
+    device, views = replace(cpu, device="cuda"), [random_view(rng, count) for count in (4096, 0, 1, 300, 2000)]
+    for count in counts:
         for allowed in (None, rng.random(places) < 0.5, np.arange(places) < 3, np.zeros(places, bool)):
-            for view in views:
-                assert_same(gpu.propose(view, count, allowed), decoded_plainly(cpu, view, count, allowed))
+            for view in views if gpu or allowed is None else views[:1]:
+                assert_same(device.propose(view, count, allowed), decoded_plainly(cpu, view, count, allowed))
 
     # More than one recording holds, and then a remainder that takes the smaller one.
-    picks = rng.integers(len(views), size=1040)
+    picks = rng.integers(len(views), size=batch)
     images = np.array([cpu.grid.image(view.points, view.height) for view in views])
     expected = [decoded_plainly(cpu, view, 8) for view in views]
-    for batch in (gpu.propose_images(images[picks], 8), gpu.propose_views([views[n] for n in picks], 8)):
-        for n, poses, scores in zip(picks, *batch, strict=True):
+    for results in (device.propose_images(images[picks], 8), device.propose_views([views[n] for n in picks], 8)):
+        for n, poses, scores in zip(picks, *results, strict=True):
             found = len(expected[n][1])
             assert_same((poses[:found], scores[:found]), expected[n])
             assert np.isnan(poses[found:]).all() and np.isnan(scores[found:]).all()
@@ -188,15 +180,17 @@ def test_threads_share_a_site_on_the_gpu(town, queries):
     assert len(errors) >= 0.95 * len(queries) and max(errors) < 0.5
 
 
-@needs_gpu
 @pytest.mark.parametrize("sector", SECTORS)
-def test_samples_are_drawn_as_on_the_cpu(sector):
+def test_samples_are_drawn_as_on_the_cpu(gpu, sector):
     from bitloc.engine.cuda.runtime import Stream
     from bitloc.learning.cuda_samples import CudaSampler
 
     rng, stream = np.random.default_rng(0), Stream()
     bank = ViewBank.collect((random_view(rng, count).points, 1.5, np.eye(4)) for count in (50, 900, 4096))
-    sampler, views = Sampler(bank, grid_for(sector), 1.0, sector[1] == COLUMNS), rng.integers(3, size=300)
+    sampler, views = (
+        Sampler(bank, grid_for(sector), 1.0, sector[1] == COLUMNS),
+        rng.integers(3, size=300 if gpu else 12),
+    )
     expected = sampler.draw(views, np.random.default_rng(1))[0]
     images = stream.upload(words(rng, *expected.shape))
     CudaSampler(sampler).draw(sampler.vary(views, np.random.default_rng(1))[0], images)
@@ -204,8 +198,7 @@ def test_samples_are_drawn_as_on_the_cpu(sector):
     assert unpack_bits(stream.download(images) ^ expected).sum() < 1e-3 * unpack_bits(expected).sum()
 
 
-@needs_gpu
-def test_views_are_rendered_as_on_the_cpu(site):
+def test_views_are_rendered_as_on_the_cpu(gpu, site):
     from bitloc.mapping.cuda_views import render_scans
 
     rng, places = np.random.default_rng(0), site.finder.proposer.places
@@ -214,7 +207,7 @@ def test_views_are_rendered_as_on_the_cpu(site):
     grid = site.finder.surfaces.fine.grid
     opaque = grid._replace(surfels=with_opacities(grid.surfels, 1.0))
     renderer = Renderer(opaque, places, survey, site.finder.calibration.poses)
-    poses = renderer.poses(rng.integers(len(places.positions), size=260), rng)
+    poses = renderer.poses(rng.integers(len(places.positions), size=260 if gpu else 1), rng)
     for pose, points in list(zip(poses, render_scans(renderer, poses, rng), strict=True))[::37]:
         ours, theirs = (np.sort(np.linalg.norm(p, axis=1)) for p in (points, renderer.scan(pose, rng).points))
         ours = ours[ours < 1.5 * site.sensor.max_range]

@@ -21,6 +21,7 @@ from bitloc.learning.paper.model import PoseDiffusion, denoiser_inputs
 from bitloc.learning.paper.recipes import RECIPES
 from bitloc.site import layout
 from bitloc.site.diffusion_proposer import DiffusionProposer
+from tests.networks import stirred
 
 FORMS = [form.name for form in supported_forms()]
 seeds = st.integers(0, 2**32 - 1)
@@ -52,17 +53,23 @@ def under(x, window):
     return np.stack(taps, 3).reshape(len(x), down.count * along.count, len(taps), -1)
 
 
-def run(x, *operations, form=None):
-    return CpuEngine(Graph(*x.shape[1:], operations, "reals"), form).run(x)
+@pytest.fixture(params=[*FORMS, "cuda"])
+def run(request):
+    """Operations on each back end."""
+    if request.param != "cuda":
+        return lambda x, *operations: CpuEngine(Graph(*x.shape[1:], operations, "reals"), request.param).run(x)
+    request.getfixturevalue("gpu")
+    from bitloc.engine.cuda.engine import CudaEngine
+
+    return lambda x, *operations: CudaEngine(Graph(*x.shape[1:], operations, "reals")).run(x)
 
 
 def reals(rng, window, channels):
     return rng.normal(size=(rng.integers(1, 4), window[0].size * window[1].size, channels))
 
 
-@pytest.mark.parametrize("form", FORMS)
 @given(windows(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 70), seeds)
-def test_binary_products_count_what_is_under_the_window(form, window, groups, sixteens, outputs, seed):
+def test_binary_products_count_what_is_under_the_window(run, window, groups, sixteens, outputs, seed):
     rng = np.random.default_rng(seed)
     x, offsets = reals(rng, window, 16 * sixteens * groups).round(), rng.integers(-1, 2, 16 * sixteens * groups) * -1.0
     patches = under(np.where(x + offsets >= 0, 1, -1), window)  # many sums are 0 or −0
@@ -72,23 +79,22 @@ def test_binary_products_count_what_is_under_the_window(form, window, groups, si
     operation = BinaryProduct(
         INPUT, "y", window, groups, offsets, pack_bits(np.pad(bits, ((0, 0), (0, -bits.shape[1] % 32))))
     )
-    assert np.array_equal(run(x, operation, form=form), expected.reshape(*expected.shape[:2], -1))
+    assert np.array_equal(run(x, operation), expected.reshape(*expected.shape[:2], -1))
 
 
-@pytest.mark.parametrize("form", FORMS)
 @given(windows(), st.integers(1, 9), st.integers(1, 40), seeds)
-def test_real_products_and_blends(form, window, channels, outputs, seed):
+def test_real_products_and_blends(run, window, channels, outputs, seed):
     rng = np.random.default_rng(seed)
     patches = under(x := reals(rng, window, channels), window)
     weights = rng.integers(-127, 128, (outputs, *patches.shape[2:]), np.int8)
     product = Product(INPUT, "y", window, weights.reshape(outputs, -1))
-    assert np.allclose(run(x, product, form=form), np.einsum("btkc,okc->bto", patches, weights))
-    assert np.allclose(run(x, Blend(INPUT, "y", window, weights[0]), form=form), (patches * weights[0]).sum(2))
-    assert np.allclose(run(x, Blend(INPUT, "y", window, weights[0, :0]), form=form), patches.mean(2))
+    assert np.allclose(run(x, product), np.einsum("btkc,okc->bto", patches, weights))
+    assert np.allclose(run(x, Blend(INPUT, "y", window, weights[0])), (patches * weights[0]).sum(2))
+    assert np.allclose(run(x, Blend(INPUT, "y", window, weights[0, :0])), patches.mean(2))
 
 
 @given(st.integers(1, 4), st.integers(1, 9), st.booleans(), seeds)
-def test_attention(heads, tokens, stepped, seed):
+def test_attention(run, heads, tokens, stepped, seed):
     rng, (a, a2, a3) = np.random.default_rng(seed), (0.11, 1.3, 1.9)
     x, gains = rng.normal(size=(2, tokens, 8 * heads)), rng.normal(size=(2, 1, 8 * heads))
     q, k, v = (part.reshape(2, tokens, heads, 8) for part in (x, x * gains[0], x * gains[1]))
@@ -105,7 +111,7 @@ STEPS = st.sampled_from(["scale", "shift", "leak", "place", "normalize", "sign",
 
 
 @given(st.lists(STEPS, max_size=7), st.sampled_from([1, 3, 6, 12, 24, 48, 128]), seeds)
-def test_tokenwise_steps(steps, other_width, seed):
+def test_tokenwise_steps(run, steps, other_width, seed):
     rng = np.random.default_rng(seed)
     y = x = rng.normal(size=(2, 5, 6))
     weights, rows = rng.normal(size=(other_width, 6)).astype(np.float32), [np.zeros((0, 6))]
@@ -154,17 +160,6 @@ def test_the_sampler_takes_the_published_steps_and_finds_the_pose_that_a_perfect
     signals = SIGNAL[sampling_times(10)]
     found = ddim(lambda x, n: (x - np.sqrt(signals[n]) * pose) / np.sqrt(1 - signals[n]), noise, sampling_times(10))
     assert np.allclose(found, pose)
-
-
-def stirred(name, windows):
-    """A model with no weight, scale or statistic left at its first value, and images for it."""
-    torch.manual_seed(0)
-    model = PoseDiffusion(RECIPES[name])
-    images = torch.randn(windows, 3, int(np.prod(model.recipe.size.image)), 5)
-    for weight in (weight for weight in model.parameters() if weight.requires_grad):
-        weight.data += 0.1 * torch.randn_like(weight) * (weight.abs().mean().item() or 0.5)
-    model.calibrate(images, torch.randn(windows, 3, 6))
-    return model.eval(), images.double()
 
 
 @pytest.mark.parametrize("name", ["diffloc-small", "reactnet-small", "binaryvit-small", "bhvit-small", "biloc"])

@@ -25,19 +25,28 @@ def sampling_times(steps: int) -> list[int]:
     return (np.linspace(-1, NOISE_STEPS - 1, steps + 1).astype(int)[:1:-1]).tolist()
 
 
-def ddim(denoise: Callable[[Array, int], Array], x: Array, times: list[int], velocity: bool = False) -> Array:
-    """From noise `x` to poses, with η = 0. `denoise` takes the call's number and gives the noise ε that it sees.
+def ddim_weights(times: list[int], velocity: bool) -> list[tuple[float, float]]:
+    """For each call, the weights of x and of the denoiser's answer in the next x, with η = 0.
 
-    With `velocity` it gives √ᾱ·ε − √(1 − ᾱ)·x₀ instead.
+    The answer is the noise ε that it sees or, with `velocity`, √ᾱ·ε − √(1 − ᾱ)·x₀.
     """
-    signal, noise = np.sqrt(SIGNAL[times]).tolist(), np.sqrt(1 - SIGNAL[times]).tolist()
-    for call in range(len(times)):
-        seen = denoise(x, call)
-        seen = noise[call] * x + signal[call] * seen if velocity else seen
-        x = (x - noise[call] * seen) / signal[call]
-        if call + 1 < len(times):
-            x = signal[call + 1] * x + noise[call + 1] * seen
+    signal = np.sqrt(np.append(SIGNAL[times], 1.0))[:, None]
+    noise, (x, answer) = np.sqrt(1 - signal**2), np.eye(2)
+    seen = noise[:-1] * x + signal[:-1] * answer if velocity else answer
+    pose = (x - noise[:-1] * seen) / signal[:-1]
+    return list(map(tuple, (signal[1:] * pose + noise[1:] * seen).tolist()))
+
+
+def ddim(denoise: Callable[[Array, int], Array], x: Array, times: list[int], velocity: bool = False) -> Array:
+    """From noise `x` to poses. `denoise` also takes the call's number."""
+    for call, (kept, seen) in enumerate(ddim_weights(times, velocity)):
+        x = kept * x + seen * denoise(x, call)
     return x
+
+
+def fixed_noise(samples: int) -> np.ndarray:
+    """The same for every window, so that a scan's hypotheses depend on nothing but the scan."""
+    return np.random.default_rng(0).standard_normal((samples, FRAMES, POSE_SIZE))
 
 
 def denoiser_input(xp: Any, x: Array, clock: Array, features: Array) -> Array:
@@ -69,6 +78,10 @@ class DiffusionModel:
         if not (fits and 0 < len(self.clocks) < NOISE_STEPS):
             raise BitlocError("The denoiser does not fit its encoder.")
 
+    @property
+    def times(self) -> list[int]:
+        return sampling_times(len(self.clocks) + 1)
+
     @cached_property
     def _engines(self) -> tuple[CpuEngine, CpuEngine]:
         return CpuEngine(self.encoder, self.form), CpuEngine(self.denoiser, self.form)
@@ -84,7 +97,7 @@ class DiffusionModel:
         def denoise(x: np.ndarray, call: int) -> np.ndarray:
             return self._engines[1].run(denoiser_input(np, x, self.clocks[None, None, call], features))
 
-        return ddim(denoise, noise, sampling_times(len(self.clocks) + 1), self.velocity)
+        return ddim(denoise, noise, self.times, self.velocity)
 
     def to_parts(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         (encoder, first), (denoiser, second) = self.encoder.to_parts("e"), self.denoiser.to_parts("d")

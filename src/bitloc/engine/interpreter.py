@@ -1,34 +1,34 @@
-"""The kernel that runs a `Program`.
-
-Real values are float64. A window of the published networks takes millions of signs, so in float32 the order of a sum
-decides one of them in most windows, and moves the pose by metres.
-"""
+"""The kernel that runs a `Listing` on the CPU."""
 
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
+from bitloc.engine import instructions as codes
 from bitloc.engine.forms import FORMS, Form
-from bitloc.engine.real_operations import Attend, BinaryProduct, Blend, Product, Tokenwise
+from bitloc.engine.instructions import Instruction, attention, bent, instruction_at, pooled
 from bitloc.engine.tiles import binary_tile, real_tile, sixteen_signs
 from bitloc.jit import inline, kernel
 
-CODES = (Tokenwise, BinaryProduct, Product, Blend, Attend)
-_TOKENWISE, _BINARY_PRODUCT, _PRODUCT, _BLEND, _ATTEND = range(len(CODES))
-STEPS = ("affine", "normalize", "add", "leak", "sign", "place", "times", "gelu", "sigmoid")
-_AFFINE, _NORMALIZE, _ADD, _LEAK, _SIGN, _PLACE, _TIMES, _GELU, _SIGMOID = range(len(STEPS))
-_WHOLE = "code source target tokens_in width_in tokens width table count groups weights constants corrections padded"
-INSTRUCTION = np.dtype([*((name, np.int64) for name in _WHOLE.split()), ("epsilon", np.float64)])
-"""`source` and `target` are starts in the arena for a batch of one. `table` holds `count` taps a token, or steps."""
 _ROWS, _CHUNK = Form.rows, 4 * Form.rows
+_WIDEST_BLOCK = 64
 
 
 def real_block(form: Form) -> int:
     """The outputs in a tile of real products, so that its sums stay in registers."""
     return 32 if form.name == "avx512" else 8
+
+
+def room(op: Instruction) -> int:
+    """The values that each row of the kernel's buffers must hold."""
+    if op.code == codes.ATTEND:
+        return op.tokens_in
+    if op.code in (codes.TOKENWISE, codes.BLEND):
+        return 0
+    signs = op.tokens_in * op.width_in // 16 if op.code == codes.BINARY_PRODUCT else 0
+    return max(op.taps * op.width_in, op.width + _WIDEST_BLOCK, signs)
 
 
 @cache
@@ -42,18 +42,19 @@ def kernel_for(form: Form) -> Callable[..., None]:
         patches, results = np.empty(_CHUNK * room), np.empty(_CHUNK * room)
         signs, words, sums = np.empty(batch * room, np.uint16), patches.view(np.uint32), results.view(np.int32)
         halves = patches.view(np.uint16)
-        for op in instructions:
+        for n in range(len(instructions)):
+            op = instruction_at(instructions, n)
             source, target, rows = arena[batch * op.source :], arena[batch * op.target :], batch * op.tokens
             table, constants = whole[op.table :], reals[op.constants :]
-            if op.code == _TOKENWISE:
+            if op.code == codes.TOKENWISE:
                 _tokenwise(op, source, target, table, reals, arena, batch)
-            elif op.code == _BLEND:
+            elif op.code == codes.BLEND:
                 _blend(op, source, target, table, constants, rows)
-            elif op.code == _ATTEND:
+            elif op.code == codes.ATTEND:
                 keys, values = arena[batch * table[0] :], arena[batch * table[1] :]
                 _attend(op, source, keys, values, target, constants, patches[: op.tokens_in], rows)
-            elif op.code == _PRODUCT:
-                length, stride = op.count * op.width_in, op.width + -op.width % lanes
+            elif op.code == codes.PRODUCT:
+                length, stride = op.taps * op.width_in, op.width + -op.width % lanes
                 for first in range(0, rows, _CHUNK):
                     count = min(_CHUNK, rows - first)
                     _gather(op, source, table, op.width_in, 0, op.width_in, patches, length, first, count)
@@ -68,7 +69,7 @@ def kernel_for(form: Form) -> Callable[..., None]:
             else:
                 pitch, outputs = op.width_in // 16, op.width // op.groups
                 share, stride = pitch // op.groups, outputs + -outputs % block
-                length = (op.count * share + 1) // 2
+                length = (op.taps * share + 1) // 2
                 for row in range(batch * op.tokens_in):
                     for half in range(pitch):
                         signs[row * pitch + half] = sixteen_signs(
@@ -99,7 +100,7 @@ def _copy(source: np.ndarray, target: np.ndarray, count: int) -> None:
 
 @inline
 def _gather(
-    op: Any, source: np.ndarray, table: np.ndarray, pitch: int, offset: int, share: int, patches: np.ndarray,
+    op: Instruction, source: np.ndarray, table: np.ndarray, pitch: int, offset: int, share: int, patches: np.ndarray,
     length: int, first: int, count: int,
 ) -> None:  # fmt: skip
     """Lay out what is under the window for some rows, `share` values a tap. Zeros fill the rest, up to whole tiles."""
@@ -107,8 +108,8 @@ def _gather(
         patches[n] = 0
     for row in range(count):
         sample, token = divmod(first + row, op.tokens)
-        for tap in range(op.count):
-            cell = table[token * op.count + tap]
+        for tap in range(op.taps):
+            cell = table[token * op.taps + tap]
             if cell >= 0:
                 start, to = (
                     np.uint64((sample * op.tokens_in + cell) * pitch + offset),
@@ -120,8 +121,8 @@ def _gather(
 
 @inline
 def _corrected(
-    op: Any, sums: np.ndarray, stride: int, corrections: np.ndarray, target: np.ndarray, offset: int, first: int,
-    count: int,
+    op: Instruction, sums: np.ndarray, stride: int, corrections: np.ndarray, target: np.ndarray, offset: int,
+    first: int, count: int,
 ) -> None:  # fmt: skip
     for row in range(count):
         mine, out = sums[row * stride :], target[(first + row) * op.width + offset :]
@@ -131,14 +132,16 @@ def _corrected(
 
 
 @inline
-def _blend(op: Any, source: np.ndarray, target: np.ndarray, table: np.ndarray, weights: np.ndarray, rows: int) -> None:
+def _blend(
+    op: Instruction, source: np.ndarray, target: np.ndarray, table: np.ndarray, weights: np.ndarray, rows: int
+) -> None:
     width = op.width
     for row in range(rows):
         (sample, token), out = divmod(row, op.tokens), target[row * width :]
         for c in range(width):
             out[c] = 0.0
-        for tap in range(op.count):
-            cell = table[token * op.count + tap]
+        for tap in range(op.taps):
+            cell = table[token * op.taps + tap]
             if cell >= 0:
                 x, weight = source[(sample * op.tokens_in + cell) * width :], weights[tap * width :]
                 for c in range(width):
@@ -147,7 +150,7 @@ def _blend(op: Any, source: np.ndarray, target: np.ndarray, table: np.ndarray, w
 
 @inline
 def _attend(
-    op: Any, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, target: np.ndarray, levels: np.ndarray,
+    op: Instruction, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, target: np.ndarray, levels: np.ndarray,
     shares: np.ndarray, rows: int,
 ) -> None:  # fmt: skip
     width, size = op.width, op.width // op.groups
@@ -166,17 +169,20 @@ def _attend(
             for c in range(size):
                 out[c] = 0.0
             for other in range(len(shares)):
-                value, share = values[start + other * width :], shares[other] / total
-                if op.count:
-                    m0, m1, m2 = int(share > levels[0] / 2), int(shares[other] > 0.7), int(shares[other] > 0.9)
-                    share = levels[0] * (m0 - m1 + levels[1] * (m1 - m2) + levels[2] * m2)
+                value, share = values[start + other * width :], attention(shares[other], total, levels, op.taps)
                 for c in range(size):
                     out[c] += share * value[c]
 
 
 @inline
 def _tokenwise(
-    op: Any, source: np.ndarray, target: np.ndarray, steps: np.ndarray, reals: np.ndarray, arena: np.ndarray, batch: int
+    op: Instruction,
+    source: np.ndarray,
+    target: np.ndarray,
+    steps: np.ndarray,
+    reals: np.ndarray,
+    arena: np.ndarray,
+    batch: int,
 ) -> None:
     width = op.width
     for row in range(batch * op.tokens):
@@ -184,14 +190,14 @@ def _tokenwise(
         gains, offsets = reals[steps[1] :], reals[steps[1] + width :]
         for c in range(width):
             x[c] = given[c] * gains[c] + offsets[c]
-        for step in range(1, op.count):
+        for step in range(1, op.taps):
             code, start, size = steps[3 * step], steps[3 * step + 1], steps[3 * step + 2]
-            if code in (_ADD, _TIMES):
-                _combine(x, width, arena[batch * start + row * size :], size, code == _ADD)
-            elif code == _PLACE:
+            if code in (codes.ADD, codes.TIMES):
+                _combine(x, width, arena[batch * start + row * size :], size, code == codes.ADD)
+            elif code == codes.PLACE:
                 _combine(x, width, reals[start + row % op.tokens * width :], width, True)
             else:
-                _apply(code, x, width, reals[start:], op.epsilon)
+                _apply(code, x, width, reals[start:], reals[op.constants])
 
 
 @inline
@@ -212,19 +218,13 @@ def _combine(x: np.ndarray, width: int, other: np.ndarray, size: int, add: bool)
             x[c] += 0.125 * total
     else:
         for c in range(width):
-            first, end, total = c * size // width, -(-(c + 1) * size // width), 0.0
-            for n in range(first, end):
-                total += other[n]
-            x[c] = x[c] + total / (end - first) if add else x[c] * total / (end - first)
+            y = pooled(other, size, c, width)
+            x[c] = x[c] + y if add else x[c] * y
 
 
 @inline
 def _apply(code: int, x: np.ndarray, width: int, constants: np.ndarray, epsilon: float) -> None:
-    if code == _AFFINE:
-        offsets = constants[width:]
-        for c in range(width):
-            x[c] = x[c] * constants[c] + offsets[c]
-    elif code == _NORMALIZE:
+    if code == codes.NORMALIZE:
         mean = variance = 0.0
         for c in range(width):
             mean += x[c]
@@ -234,16 +234,17 @@ def _apply(code: int, x: np.ndarray, width: int, constants: np.ndarray, epsilon:
         gain = 1 / math.sqrt(variance / width + epsilon)
         for c in range(width):
             x[c] = (x[c] - mean) * gain
-    elif code == _LEAK:
-        for c in range(width):
-            leaked = x[c] * constants[c]
-            x[c] = x[c] if x[c] >= 0 else leaked
-    elif code == _SIGN:
-        for c in range(width):
-            x[c] = 1.0 if x[c] >= 0 else -1.0
-    elif code == _GELU:
-        for c in range(width):
-            x[c] *= 0.5 + 0.5 * math.erf(x[c] * math.sqrt(0.5))
+    elif code == codes.AFFINE:  # with the code known, each of these loops is vectorized
+        _bend(codes.AFFINE, x, width, constants)
+    elif code == codes.LEAK:
+        _bend(codes.LEAK, x, width, constants)
+    elif code == codes.SIGN:
+        _bend(codes.SIGN, x, width, constants)
     else:
-        for c in range(width):
-            x[c] = 1 / (1 + math.exp(-x[c]))
+        _bend(code, x, width, constants)
+
+
+@inline
+def _bend(code: int, x: np.ndarray, width: int, constants: np.ndarray) -> None:
+    for c in range(width):
+        x[c] = bent(code, x[c], constants, c, width)

@@ -1,5 +1,6 @@
 """The published networks' input, and the six numbers in which they give a pose."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from bitloc.geometry.poses import make_pose
-from bitloc.jit import kernel
+from bitloc.jit import inline, kernel
 
 CHANNELS = 5
 """Range, x, y, z and intensity."""
@@ -32,36 +33,67 @@ class RangeGrid:
         mean, deviation = values.mean(axis=1).round(2).tolist(), values.std(axis=1).round(2).clip(0.1).tolist()
         return cls(rows, columns, max(up, down + 1), down, (*mean, 0.0), (*deviation, 1.0))
 
+    @property
+    def pixels(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def tables(self) -> tuple:
+        """For the kernels."""
+        up, down = math.radians(self.up_deg), math.radians(self.down_deg)
+        standard = np.array([self.mean, 1 / np.array(self.deviation)])
+        return self.rows, self.columns, up, self.rows / (up - down), standard
+
     def project(self, points: np.ndarray, intensity: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The standardized (pixels, CHANNELS) image of (3, N) points with z up, and each pixel's point or −1.
 
         The nearest point wins a pixel, and of equals the first. Points on the z axis are left out.
+        The last bit of a value can move the network's pose, so the work is in float64, where devices round alike.
         """
-        x, y, z = points = np.ascontiguousarray(points, np.float32)
-        shine = np.zeros(len(x), np.float32) if intensity is None else intensity
-        level, scale = np.sqrt(x * x + y * y), self.rows / np.radians(self.up_deg - self.down_deg)
-        column = (np.float32(np.pi) - np.arctan2(y, x)) * np.float32(self.columns / (2 * np.pi))
-        row = (np.float32(np.radians(self.up_deg)) - np.arctan2(z, level)) * np.float32(scale)
-        standard = np.array([self.mean, 1 / np.array(self.deviation)], np.float32)
-        return _fill(points, shine, level, row, column, self.rows, self.columns, standard)
+        x, y, z = points = np.asarray(points, np.float32).astype(np.float64, order="C")
+        shine = np.zeros(len(x)) if intensity is None else np.array(intensity, np.float64)
+        return _fill(points, shine, np.arctan2(y, x), np.arctan2(z, np.sqrt(x * x + y * y)), self.tables)
+
+
+@inline
+def pixel_at(azimuth: float, elevation: float, tables: tuple) -> int:
+    rows, columns, up, per_radian, _ = tables
+    row, column = int((up - elevation) * per_radian), int((math.pi - azimuth) * (columns / (2 * math.pi)))
+    return min(max(row, 0), rows - 1) * columns + min(max(column, 0), columns - 1)
+
+
+@inline
+def range_of(x: float, y: float, z: float) -> np.float32:
+    return np.float32(math.sqrt(x * x + y * y + z * z))
+
+
+@inline
+def pixel_values(x: float, y: float, z: float, shine: float, tables: tuple) -> tuple:
+    mean, gain, reach = tables[4][0], tables[4][1], range_of(np.float64(x), np.float64(y), np.float64(z))
+    return (
+        np.float32((reach - mean[0]) * gain[0]),
+        np.float32((x - mean[1]) * gain[1]),
+        np.float32((y - mean[2]) * gain[2]),
+        np.float32((z - mean[3]) * gain[3]),
+        np.float32((shine - mean[4]) * gain[4]),
+    )
 
 
 @kernel
 def _fill(
-    points: np.ndarray, shine: np.ndarray, level: np.ndarray, row: np.ndarray, column: np.ndarray, rows: int,
-    columns: int, standard: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
-    winners, nearest = np.full(rows * columns, -1, np.int32), np.full(rows * columns, np.inf, np.float32)
-    for p in range(len(level)):
-        pixel = min(max(int(row[p]), 0), rows - 1) * columns + min(max(int(column[p]), 0), columns - 1)
-        square = level[p] * level[p] + points[2, p] * points[2, p]
-        nearer = (level[p] > 0) & (square < nearest[pixel])
-        nearest[pixel], winners[pixel] = (square, np.int32(p)) if nearer else (nearest[pixel], winners[pixel])
-    image = np.zeros((rows * columns, CHANNELS), np.float32)
+    points: np.ndarray, shine: np.ndarray, azimuths: np.ndarray, elevations: np.ndarray, tables: tuple
+) -> tuple[np.ndarray, np.ndarray]:
+    x, y, z, pixels = points[0], points[1], points[2], tables[0] * tables[1]
+    winners, nearest = np.full(pixels, -1, np.int32), np.full(pixels, np.inf, np.float32)
+    for p in range(len(x)):
+        pixel, reach = pixel_at(azimuths[p], elevations[p], tables), range_of(x[p], y[p], z[p])
+        nearer = ((x[p] != 0) | (y[p] != 0)) & (reach < nearest[pixel])
+        nearest[pixel], winners[pixel] = (reach, np.int32(p)) if nearer else (nearest[pixel], winners[pixel])
+    image = np.zeros((pixels, CHANNELS), np.float32)
     for pixel, p in enumerate(winners):  # type: ignore[assignment]
         if p >= 0:
-            for c, value in enumerate((np.sqrt(nearest[pixel]), points[0, p], points[1, p], points[2, p], shine[p])):
-                image[pixel, c] = (value - standard[0, c]) * standard[1, c]
+            for c, value in enumerate(pixel_values(x[p], y[p], z[p], shine[p], tables)):
+                image[pixel, c] = value
     return image, winners
 
 

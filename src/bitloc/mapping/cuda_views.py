@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numba import cuda
 
-from bitloc.engine.cuda.runtime import Array, Shared, Stream, device_kernel
+from bitloc.engine.cuda.runtime import Array, Stream, device_function, device_kernel
 from bitloc.mapping.views import RANGE_NOISE, Renderer
 from bitloc.registration.rays import cast
 
@@ -23,7 +23,7 @@ def render_scans(renderer: Renderer, poses: np.ndarray, rng: np.random.Generator
     chance = rng.random(len(pool)), rng.normal(0, RANGE_NOISE, len(pool))
     firsts = rng.integers(len(pool) - rays, size=(len(poses), 3))
     grid, pools = stream.upload(renderer.grid), stream.upload((pool, *chance))
-    points, fetched = cuda.device_array((_BATCH, rays, 3), np.float32), Shared((_BATCH, rays, 3), np.float32).host
+    points, fetched = stream.empty((_BATCH, rays, 3), np.float32), stream.shared((_BATCH, rays, 3), np.float32).host
     for first in range(0, len(poses), _BATCH):
         views = stream.upload((poses[first : first + _BATCH], firsts[first : first + _BATCH]))
         stream.spread(render, len(views[0]) * rays, grid, *pools, *views, renderer.survey.sensor.max_range, points)
@@ -51,6 +51,6 @@ def render(
             points[n, r, axis] = ray[axis] * reach
 
 
-@cuda.jit(device=True, forceinline=True)
+@device_function
 def _dot(a: Array, b: Array) -> float:
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]

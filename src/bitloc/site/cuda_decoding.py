@@ -3,11 +3,11 @@
 import numpy as np
 from numba import cuda
 
-from bitloc.engine.cuda.runtime import Array, device_kernel
+from bitloc.engine.cuda.runtime import Array, device_function, device_kernel
 from bitloc.site.places import cluster
 
 
-@cuda.jit(device=True, forceinline=True)
+@device_function
 def _sum_at(sums: Array, n: int, heading: int, place: int, headings: int) -> int:
     """A narrow sensor's network gives one row, in which each place has its headings side by side."""
     return sums[n, heading, place] if sums.shape[1] > 1 else sums[n, 0, place * headings + heading]
@@ -25,7 +25,7 @@ def rank(sums: Array, headings: int, bound: int, allowed: Array, keys: Array) ->
         keys[n, place] = (best + bound + 1) * places - place if wanted else 0
 
 
-@cuda.jit(device=True, forceinline=True)
+@device_function
 def _least_chosen(keys: Array, highest: int, size: int) -> int:
     """By bisection, a positive number that `size` keys reach, or that all the positive ones do if they are fewer."""
     tallies = cuda.shared.array(64, np.int32)  # one for each round, so that none has to be cleared in between

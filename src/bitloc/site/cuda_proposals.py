@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 
 import numpy as np
-from numba import cuda
 
-from bitloc.engine.cuda.engine import CudaEngine, Step
+from bitloc.engine.cuda.engine import CudaEngine
 from bitloc.engine.cuda.projection import POINTS_A_THREAD, project
-from bitloc.engine.cuda.runtime import Array, Shared, Stream
+from bitloc.engine.cuda.runtime import Array, Step, Stream
 from bitloc.engine.graph import INPUT, Graph
 from bitloc.geometry.polar import PolarGrid
 from bitloc.site.cuda_decoding import cluster_each, rank, select
@@ -63,11 +62,11 @@ class _Recording:
     ):  # fmt: skip
         self._stream, self._batch = Stream(), batch
         tensors, network = engine.plan(batch, self._stream)
-        self._steps = self._projecting(grid, tensors[INPUT]) if from_views else self._copying(tensors[INPUT])
-        self._steps += network
+        steps = self._projecting(grid, tensors[INPUT]) if from_views else self._copying(tensors[INPUT])
+        steps += network
         sums, bound = tensors[engine.graph.operations[-1].target], engine.graph.largest_sum()
-        self._steps += self._decoding(sums, bound, places, temperature, count)
-        self._replay = self._stream.record(partial(_run_all, self._steps))
+        steps += self._decoding(sums, bound, places, temperature, count)
+        self._replay = self._stream.record(steps)
 
     def run(self, inputs: Sequence[View] | np.ndarray, allowed: np.ndarray | None) -> None:
         """Slots that the inputs do not fill keep what they held, and their results mean nothing."""
@@ -81,13 +80,13 @@ class _Recording:
         self._replay()
 
     def _copying(self, images: Array) -> list[Step]:
-        self._images = Shared(images.shape, np.uint32).host
+        self._images = self._stream.shared(images.shape, np.uint32).host
         return [partial(self._stream.copy, images, self._images)]
 
     def _projecting(self, grid: PolarGrid, images: Array) -> list[Step]:
         stream, batch = self._stream, self._batch
-        points = Shared((batch, VIEW_POINTS, 3), np.float32)
-        counts, heights = Shared((batch,), np.int32), Shared((batch,), np.float64)
+        points = stream.shared((batch, VIEW_POINTS, 3), np.float32)
+        counts, heights = stream.shared((batch,), np.int32), stream.shared((batch,), np.float64)
         self._points, self._counts, self._heights = points.host, counts.host, heights.host
         arguments = points.device, counts.device, heights.device, stream.upload(grid.tables), grid.sector[0], images
         return [partial(stream.launch, project, batch, VIEW_POINTS // POINTS_A_THREAD, *arguments)]
@@ -97,21 +96,24 @@ class _Recording:
         headings = sums.size // (batch * total)
         layouts = ((batch, size), np.int64), ((batch,), np.int32), ((batch, headings, size), np.int32)
         if batch == 1:
-            shared = [Shared(*layout) for layout in layouts]
+            shared = [stream.shared(*layout) for layout in layouts]
             self.pools, self.sizes, self.pool_sums = (array.host for array in shared)
             pools, sizes, pool_sums = (array.device for array in shared)
         else:
-            pools, sizes, pool_sums = (cuda.device_array(*layout) for layout in layouts)
-        allowed = Shared((total,), np.bool_)
+            pools, sizes, pool_sums = (stream.empty(*layout) for layout in layouts)
+        allowed = stream.shared((total,), np.bool_)
         self._allowed = allowed.host
-        keys, chosen = cuda.device_array((batch, total), np.int64), cuda.device_array((batch, size), np.int64)
+        keys, chosen = stream.empty((batch, total), np.int64), stream.empty((batch, size), np.int64)
         steps: list[Step] = [
             partial(stream.spread, rank, keys.size, sums, headings, bound, allowed.device, keys),
             partial(stream.launch, select, batch, 512, sums, bound, keys, chosen, pools, sizes, pool_sums),
         ]
         if batch == 1:
             return steps
-        self.poses, self.scores = Shared((batch, count, 4, 4), np.float64).host, Shared((batch, count), np.float64).host
+        self.poses, self.scores = (
+            stream.shared((batch, count, 4, 4), np.float64).host,
+            stream.shared((batch, count), np.float64).host,
+        )
         slots, positions, ups, taken, poses, scores = stream.upload(
             (np.arange(size), places.positions, places.ups, np.zeros((batch, size), bool), self.poses, self.scores)
         )
@@ -122,8 +124,3 @@ class _Recording:
             partial(stream.copy, self.poses, poses),
             partial(stream.copy, self.scores, scores),
         ]
-
-
-def _run_all(steps: list[Step]) -> None:
-    for step in steps:
-        step()

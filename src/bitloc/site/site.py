@@ -64,10 +64,6 @@ class Site:
     def on(self, device: str) -> "Site":
         """The same site with its network on "cpu" or "cuda". Registration runs on the CPU either way."""
         require_device(device)
-        if isinstance(self.finder.proposer, DiffusionProposer):
-            if device != "cpu":
-                raise BitlocError("Only the default preset's network runs on a GPU. Use the device 'cpu'.")
-            return self
         proposer = self.finder.proposer and replace(self.finder.proposer, device=device)
         return replace(self, finder=replace(self.finder, proposer=proposer))
 

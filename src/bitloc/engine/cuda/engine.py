@@ -1,29 +1,27 @@
 """Running a graph on an NVIDIA GPU."""
 
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from numba import cuda
 
 from bitloc.engine.cuda import products
-from bitloc.engine.cuda.runtime import Array, Stream
+from bitloc.engine.cuda.program import CudaProgram
+from bitloc.engine.cuda.runtime import Array, Step, Stream
 from bitloc.engine.graph import INPUT, BinaryConv, Graph, Threshold
-
-Step = Callable[[], None]
 
 
 class CudaEngine:
-    """Holds a graph of bits on the device. Its results equal `CpuEngine`'s, and threads may share one."""
+    """Holds a graph on the device. Its results equal `CpuEngine`'s, and threads may share one."""
 
     def __init__(self, graph: Graph):
         self.graph, self.stream, self._shapes = graph, Stream(), graph.shapes()
         self._operations = [op for op in graph.operations if isinstance(op, BinaryConv | Threshold)]
         self._constants = {op.target: self.stream.upload(_constants(op)) for op in self._operations}
+        self._program = CudaProgram(graph) if graph.takes == "reals" else None
 
     def run(self, images: np.ndarray) -> np.ndarray:
-        """The graph's result for (batch, columns, channels / 32) uint32 images."""
+        """The graph's result for (batch, columns, channels / 32) uint32 images, or for real ones."""
         target = self.graph.operations[-1].target
         return self._fetch(images, [target], fuse=True)[target]
 
@@ -32,7 +30,7 @@ class CudaEngine:
         return self._fetch(images, list(self._shapes), fuse=False)
 
     def plan(self, batch: int, stream: Stream, fuse: bool = True) -> tuple[dict[str, Array], list[Step]]:
-        """Tensors on the device, and the steps that queue the work from the input to the rest, ready to be recorded.
+        """For a graph of bits: tensors on the device, and the steps that queue the work, ready to be recorded.
 
         With `fuse`, sums that only a threshold reads are never stored.
         """
@@ -42,7 +40,7 @@ class CudaEngine:
             for op in self.graph.operations
             if fuse and isinstance(op, Threshold) and readers[op.source] == 1
         }
-        tensors = {name: cuda.device_array(*self._layout(name, batch)) for name in self._shapes if name not in fused}
+        tensors = {name: stream.empty(*self._layout(name, batch)) for name in self._shapes if name not in fused}
         steps = [
             self._step(op, fused.get(op.target), tensors, stream) for op in self._operations if op.source not in fused
         ]
@@ -71,6 +69,8 @@ class CudaEngine:
 
     def _fetch(self, images: np.ndarray, names: list[str], fuse: bool) -> dict[str, np.ndarray]:
         self.graph.check_images(images)
+        if self._program:
+            return (self._program if fuse else CudaProgram(self.graph, keep_all=True)).run(images)
         if not len(images):
             return {name: np.empty(*self._layout(name, 0)) for name in names}
         tensors, steps = self.plan(len(images), self.stream, fuse)

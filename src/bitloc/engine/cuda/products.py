@@ -15,20 +15,20 @@ from llvmlite import ir
 from numba import cuda
 from numba.extending import intrinsic
 
-from bitloc.engine.cuda.runtime import Array, device_kernel
+from bitloc.engine.cuda.runtime import ALL_LANES, Array, device_function, device_kernel
 from bitloc.engine.graph import unpack_bits
 
 ROWS, OUTPUTS = 16, 32
 """Of a tile."""
-_STEP = 8  # words an instruction
-_ALL = 0xFFFFFFFF
+STEP = 8  # words an instruction
+STEP_BYTES = 4 * STEP * OUTPUTS
 _CONVOLUTION = "uint32[:, :, ::1], uint32[:, :, :, ::1], int32[::1], int64, int64"
 
 
 def arrange(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(outputs, words) weights as (tiles, steps, 8, lanes), so that a warp loads whole lines; and their offsets."""
     outputs, words = weights.shape
-    padded = np.pad(weights, ((0, -outputs % OUTPUTS), (0, -words % _STEP)))
+    padded = np.pad(weights, ((0, -outputs % OUTPUTS), (0, -words % STEP)))
     fragments = padded.reshape(len(padded) // OUTPUTS, 4, 8, -1, 2, 4).transpose(0, 3, 1, 4, 2, 5)
     offsets = 32 * words - 2 * unpack_bits(padded).sum(axis=1, dtype=np.int32)
     return fragments.reshape(len(fragments), -1, 8, 32), offsets.astype(np.int32)
@@ -53,7 +53,33 @@ def _and_count(typing_context: Any, a0: Any, a1: Any, a2: Any, a3: Any, w0: Any,
     return counts(*[numba.uint32] * 6, counts), generate
 
 
-@cuda.jit(device=True, forceinline=True)
+@device_function
+def no_counts() -> tuple:
+    zeros = (np.int32(0), np.int32(0), np.int32(0), np.int32(0))
+    return zeros, zeros, zeros, zeros, zeros
+
+
+@device_function
+def counted(a0: int, a1: int, a2: int, a3: int, w: Array, counts: tuple) -> tuple:
+    """The counts after one more step of a tile's weights. Whole warps must call it."""
+    lane = cuda.laneid
+    return (
+        _and_count(a0, a1, a2, a3, w[0, lane], w[1, lane], counts[0]),
+        _and_count(a0, a1, a2, a3, w[2, lane], w[3, lane], counts[1]),
+        _and_count(a0, a1, a2, a3, w[4, lane], w[5, lane], counts[2]),
+        _and_count(a0, a1, a2, a3, w[6, lane], w[7, lane], counts[3]),
+        _and_count(a0, a1, a2, a3, ALL_LANES, ALL_LANES, counts[4]),  # count(a), already in the lanes that need it
+    )
+
+
+@device_function
+def total(counts: tuple, r: int, o: int) -> int:
+    """This lane's sum for its r-th row and o-th output, less the output's offset."""
+    both = counts[0] + counts[1] + counts[2] + counts[3]
+    return 4 * both[4 * (o >> 1) + 2 * r + (o & 1)] - 2 * counts[4][2 * r]
+
+
+@device_function
 def _position(rows: int, weights: Array) -> tuple[int, int, bool]:
     """This lane's first row, its tile of outputs, and whether its warp has anything to do."""
     warp = cuda.grid(1) >> 5
@@ -61,44 +87,36 @@ def _position(rows: int, weights: Array) -> tuple[int, int, bool]:
     return first + (cuda.laneid >> 2), warp % len(weights), first < rows
 
 
-@cuda.jit(device=True, forceinline=True)
+@device_function
 def _tile(bits: Array, weights: Array, offsets: Array, size: int, stride: int, row: int, tile: int, out: Array) -> None:
     """Fill this lane's share of a tile's sums, (2 rows, 8 outputs). Whole warps must call it."""
     batch, columns, width = bits.shape
     per_image, ring, lane = np.uint32(columns // stride), columns * width, cuda.laneid
-    zeros = (np.int32(0), np.int32(0), np.int32(0), np.int32(0))
     images, starts = cuda.local.array(2, np.int64), cuda.local.array(2, np.int64)
     for r in range(2):
         at = np.uint32(min(row + 8 * r, batch * per_image - 1))  # spare rows repeat the last
         images[r], starts[r] = at // per_image * ring, at % per_image * stride * width
-    ones, first, second, third, fourth = zeros, zeros, zeros, zeros, zeros
+    counts = no_counts()
     for step in range(weights.shape[1]):
-        word = _STEP * step + (lane & 3)
+        word = STEP * step + (lane & 3)
         a0, a1 = _word(bits, images[0], starts[0], word, size), _word(bits, images[1], starts[1], word, size)
         a2 = _word(bits, images[0], starts[0], word + 4, size)
         a3 = _word(bits, images[1], starts[1], word + 4, size)
-        w = weights[tile, step]
-        ones = _and_count(a0, a1, a2, a3, _ALL, _ALL, ones)  # count(a), already in the lanes that need it
-        first = _and_count(a0, a1, a2, a3, w[0, lane], w[1, lane], first)
-        second = _and_count(a0, a1, a2, a3, w[2, lane], w[3, lane], second)
-        third = _and_count(a0, a1, a2, a3, w[4, lane], w[5, lane], third)
-        fourth = _and_count(a0, a1, a2, a3, w[6, lane], w[7, lane], fourth)
-    counts = first + second + third + fourth
+        counts = counted(a0, a1, a2, a3, weights[tile, step], counts)
     for r in range(2):
         for o in range(8):
-            both = counts[4 * (o >> 1) + 2 * r + (o & 1)]
-            out[r, o] = offsets[_output(tile, o)] - 2 * ones[2 * r] + 4 * both
+            out[r, o] = offsets[output(tile, o)] + total(counts, r, o)
 
 
-@cuda.jit(device=True, forceinline=True)
+@device_function
 def _word(bits: Array, image: int, start: int, word: int, size: int) -> np.uint32:
     """A word of the window that begins `start` words into an image and wraps around; zero past the window's end."""
     ring, at = bits.shape[1] * bits.shape[2], start + word
     return bits.flat[image + (at if at < ring else at - ring)] if word < size * bits.shape[2] else np.uint32(0)
 
 
-@cuda.jit(device=True, forceinline=True)
-def _output(tile: int, o: int) -> int:
+@device_function
+def output(tile: int, o: int) -> int:
     """Which output is this lane's o-th in a tile."""
     return OUTPUTS * tile + 8 * (o >> 1) + 2 * (cuda.laneid & 3) + (o & 1)
 
@@ -112,8 +130,8 @@ def convolve(bits: Array, weights: Array, offsets: Array, size: int, stride: int
         _tile(bits, weights, offsets, size, stride, row, tile, mine)
         for r in range(2):
             for o in range(8):
-                if row + 8 * r < len(sums) and _output(tile, o) < sums.shape[1]:
-                    sums[row + 8 * r, _output(tile, o)] = mine[r, o]
+                if row + 8 * r < len(sums) and output(tile, o) < sums.shape[1]:
+                    sums[row + 8 * r, output(tile, o)] = mine[r, o]
 
 
 @device_kernel(f"{_CONVOLUTION}, int32[::1], uint32[::1], uint32[:, ::1]")
@@ -128,9 +146,9 @@ def convolve_and_threshold(
         for r in range(2):
             word = 0
             for o in range(8):
-                word |= (mine[r, o] >= thresholds[_output(tile, o)]) << (_output(tile, o) & 31)
-            word |= cuda.shfl_xor_sync(_ALL, word, 1)
-            word |= cuda.shfl_xor_sync(_ALL, word, 2)
+                word |= (mine[r, o] >= thresholds[output(tile, o)]) << (output(tile, o) & 31)
+            word |= cuda.shfl_xor_sync(ALL_LANES, word, 1)
+            word |= cuda.shfl_xor_sync(ALL_LANES, word, 2)
             if cuda.laneid & 3 == 0 and row + 8 * r < len(words):
                 words[row + 8 * r, tile] = word ^ flips[tile]
 
@@ -140,6 +158,6 @@ def threshold(sums: Array, thresholds: Array, flips: Array, words: Array) -> Non
     """A thread for each sum, and so a warp for each word."""
     row, channel = divmod(cuda.grid(1), sums.shape[1])
     if row < len(sums):
-        word = cuda.ballot_sync(_ALL, sums[row, channel] >= thresholds[channel])
+        word = cuda.ballot_sync(ALL_LANES, sums[row, channel] >= thresholds[channel])
         if cuda.laneid == 0:
             words[row, channel >> 5] = word ^ flips[channel >> 5]

@@ -1,9 +1,9 @@
 """Kernels, streams, and recording a run of kernels as a CUDA graph."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver
@@ -13,10 +13,14 @@ from bitloc.errors import BitlocError
 
 Array = Any
 """An array that kernels can reach. Numba's classes for them have no annotations."""
+Step = Callable[[], None]
+"""Queues a piece of work on a stream."""
+ALL_LANES = 0xFFFFFFFF
 
-cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = (
-    False  # one scan cannot fill a large GPU, and the user can do nothing about it
-)
+# One scan cannot fill a large GPU, and the user can do nothing about it.
+cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = False
+
+device_function = cuda.jit(device=True, forceinline=True)
 
 
 class Kernel:
@@ -35,6 +39,13 @@ def device_kernel(signature: str) -> Callable[[Callable[..., None]], Kernel]:
     return lambda function: Kernel(function, signature)
 
 
+class Shared(NamedTuple):
+    """Host memory that kernels read and write in place. For a few values, that is quicker than a copy."""
+
+    device: Array
+    host: np.ndarray
+
+
 class Stream:
     """A queue of work for the GPU. Nothing on it waits for the default stream, which the application may be using."""
 
@@ -45,13 +56,24 @@ class Stream:
         self._numba = cuda.external_stream(int(self.handle))
         weakref.finalize(self, driver.cuStreamDestroy, self.handle)
 
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return cuda.device_array(shape, dtype)
+
+    def shared(self, shape: tuple[int, ...], dtype: Any) -> Shared:
+        """Zeroed."""
+        array = cuda.mapped_array(shape, dtype)
+        host = np.asarray(array)
+        host[:] = 0
+        return Shared(array, host)
+
     def upload(self, values: Any) -> Any:
         """A copy of an array on the device. In a tuple, each array is copied and each number kept."""
         if isinstance(values, tuple):
             return tuple(self.upload(value) if isinstance(value, np.ndarray) else value for value in values)
-        array = cuda.device_array(values.shape, values.dtype)
-        self.copy(array, np.ascontiguousarray(values))
-        self.wait()
+        array = self.empty(values.shape, values.dtype)
+        if values.size:
+            self.copy(array, np.ascontiguousarray(values))
+            self.wait()
         return array
 
     def download(self, array: Array) -> np.ndarray:
@@ -75,37 +97,30 @@ class Stream:
     def wait(self) -> None:
         _checked(driver.cuStreamSynchronize(self.handle))
 
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """A function that replays what `work` queues, in one launch, and waits for it. Keep its arrays alive."""
-        work()  # kernels cannot be loaded while recording
+    def record(self, steps: Sequence[Step]) -> Callable[[], None]:
+        """A function that replays the steps in one launch, and waits for them."""
+        for step in steps:  # kernels cannot be loaded while recording
+            step()
         self.wait()
         with cuda.defer_cleanup():  # nor can memory be freed
             _checked(
                 driver.cuStreamBeginCapture(self.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             )
             try:
-                work()
+                for step in steps:
+                    step()
             finally:
                 graph = _checked(driver.cuStreamEndCapture(self.handle))
         recording = _checked(driver.cuGraphInstantiate(graph, 0))
         _checked(driver.cuGraphDestroy(graph))
 
-        def replay() -> None:
+        def replay(keeping_arrays_alive: Sequence[Step] = steps) -> None:
             _checked(driver.cuCtxSetCurrent(self._context))  # a new thread has none
             _checked(driver.cuGraphLaunch(recording, self.handle))
             self.wait()
 
         weakref.finalize(replay, driver.cuGraphExecDestroy, recording)
         return replay
-
-
-class Shared:
-    """Zeroed host memory that kernels read and write in place. For a few values, that is quicker than a copy."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: type):
-        self.device = cuda.mapped_array(shape, dtype)
-        self.host = np.asarray(self.device)
-        self.host[:] = 0
 
 
 def _address(array: Array) -> int:
