@@ -1,16 +1,12 @@
-"""Sites from each kind of source, updates, and large sites.
+"""Sites from each kind of source, and updates.
 
-python -m benchmarks.building [bare slam utm update large] [--seed N]
+python -m benchmarks.building [bare slam utm update] [--seed N]
 """
 
 import argparse
-import json
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -26,18 +22,6 @@ from bitloc.mapping.skew import settle_skew
 from bitloc.simulation import simulate
 
 UTM = make_pose(np.eye(3), np.array([500_000, 4_000_000, 0]))
-_MAKE_RUN = """
-import json, sys, time, numpy as np, bitloc
-site, drive = bitloc.Site.load(sys.argv[1]), bitloc.open_drive(sys.argv[2])
-step, seconds, poses = site.locate if sys.argv[3] == "locate" else bitloc.Localizer(site).update, [], []
-for scan in drive:
-    start = time.perf_counter()
-    pose = step(scan).T_map_sensor
-    seconds.append(time.perf_counter() - start)
-    poses.append([np.inf] * 3 if pose is None else pose[:3, 3].tolist())
-peak = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(json.dumps([1e3 * np.median(seconds), peak / 1e3, poses]))
-"""
 
 
 def saved(folder, *arguments, **options):
@@ -61,10 +45,6 @@ def errors(step, drive, frame=None):
 
 def outcome(found):
     return f"{np.mean(found < 0.5):.1%} / {np.sum(np.isfinite(found) & (found > 2))}"
-
-
-def megabytes(folder):
-    return sum(file.stat().st_size for file in folder.iterdir() if file.suffix != ".html") / 1e6
 
 
 def bare(args):
@@ -164,49 +144,15 @@ def update(args):
     table("After a third of a town is rebuilt", rows)
 
 
-def large(args):
-    rows = []
-    for km in (1, 10):
-        folder, options = args.cache / f"town-{km}km-{args.seed}", {"length": 1000 * km}
-        drive, site = saved(folder / "map", "town", args.seed, **options), folder / "site"
-        query = saved(folder / "query", "town", args.seed, day=1, reverse=True, spacing=4, **options)
-        if not (folder / "build.json").exists():
-            (folder / "build.json").write_text(str(command("build", drive, "--poses", drive / "poses.tum", "-o", site)))
-        row = {
-            "km": km,
-            "Build, s": f"{float((folder / 'build.json').read_text()):.0f}",
-            "MB": f"{megabytes(site):.1f}",
-        }
-        start = time.perf_counter()
-        bitloc.Site.load(site)
-        row["Load, s"] = f"{time.perf_counter() - start:.2f}"
-        for mode in ("locate", "track"):
-            run = subprocess.run(
-                [sys.executable, "-c", _MAKE_RUN, site, query, mode],
-                capture_output=True,
-                check=True,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            )
-            milliseconds, peak, positions = json.loads(run.stdout)
-            found = np.linalg.norm(positions - bitloc.read_trajectory(query / "poses.tum").poses[:, :3, 3], axis=1)
-            row |= {
-                f"{mode}: right / wrong": outcome(found),
-                f"{mode}, ms": f"{milliseconds:.2f}",
-                f"{mode}, peak MB": f"{peak:.0f}",
-            }
-        rows.append(row)
-    table("A large site, driven from end to end", rows)
-
-
 def main():
-    parts = {part.__name__: part for part in (bare, slam, utm, update, large)}
+    parts = {part.__name__: part for part in (bare, slam, utm, update)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--seed", type=int, default=404)
     parser.add_argument(
         "--data", type=Path, default=os.environ.get("BITLOC_DATA"), required="BITLOC_DATA" not in os.environ
     )
-    parser.add_argument("--cache", type=Path, help="keep drives and sites here, and reuse them; about 12 GB")
+    parser.add_argument("--cache", type=Path, help="keep drives and sites here, and reuse them")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         args.cache = args.cache or Path(scratch)

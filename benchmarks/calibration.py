@@ -43,10 +43,10 @@ class Cast:
         return self._scans[index]
 
 
-def rig(seed, seconds, skew=True, **changes):
+def rig(seed, seconds, skew=True, sensor=None, **changes):
     rng, (place, options) = np.random.default_rng([seed, 7]), PLACES[seed % len(PLACES)]
     narrow = place == "courtyard" and seed % 8 == 7
-    sensor = NarrowSensor(points=12_000) if narrow else SENSORS[seed % len(SENSORS)]
+    sensor = sensor or (NarrowSensor(points=12_000) if narrow else SENSORS[seed % len(SENSORS)])
     waving = Waving(
         seconds, tuple(rng.uniform((10, 10, 15), (25, 25, 45))), rng.uniform(0.3, 0.6), rng.uniform(0.2, 0.9)
     )

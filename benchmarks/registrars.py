@@ -41,6 +41,22 @@ def kiss(source, target, guess, threads):
     return Registration(500, 1e-4, threads).align_points_to_map(points, local_map, guess, 1.5, 0.5)
 
 
+def kiss_odometry(deskew, threads):
+    """A function from each scan of a drive to its pose, with KISS-ICP's defaults."""
+    from kiss_icp.config import load_config
+    from kiss_icp.kiss_icp import KissICP
+
+    config = load_config(None)
+    config.registration.max_num_threads, config.data.deskew = threads, deskew
+    peer = KissICP(config)
+
+    def step(scan):
+        peer.register_frame(scan.points, np.zeros(0) if scan.times is None else scan.times)
+        return peer.last_pose.copy()
+
+    return step
+
+
 def open3d_planes(source, target, guess, threads):
     import open3d as o3d
 

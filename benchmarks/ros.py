@@ -6,11 +6,13 @@ processes on loopback. The robot drives to and fro, with a 200 Hz IMU and 50 Hz 
 
 import argparse
 import json
+import os
 import struct
 import sys
 import tempfile
 import time
 from pathlib import Path
+from resource import RUSAGE_SELF, getrusage
 
 import numpy as np
 
@@ -25,13 +27,15 @@ POINTS, RATE_HZ, SCANS, WARM_UP = 120_000, 20, 40, 20
 PROFILE = Path(bitloc.__file__).with_name("ros") / "share/large_scans.xml"
 
 
-def prepare(folder):
+def prepare(folder, count=POINTS):
     mapping = simulate("town", 3, length=150, spacing=1.5)
-    bitloc.build(mapping, mapping.trajectory, folder / "site", steps=300)
-    drive = simulate("town", 3, day=1, length=150, spacing=0.1, sensor=SpinningSensor(128, 1200), skew=False)
+    if not (folder / "site").exists():
+        bitloc.build(mapping, mapping.trajectory, folder / "site", steps=300)
+    sensor = SpinningSensor(128, max(count // 100, 200))
+    drive = simulate("town", 3, day=1, length=150, spacing=0.1, sensor=sensor, skew=False)
     chosen = range(600, 600 + SCANS)
     clouds = [drive[index].points for index in chosen]
-    even = [points[np.linspace(0, len(points) - 1, POINTS).astype(int)] for points in clouds]
+    even = [points[np.linspace(0, len(points) - 1, count).astype(int)] for points in clouds]
     np.savez(folder / "drive.npz", points=np.array(even, np.float32), poses=drive.trajectory.poses[chosen])
 
 
@@ -63,7 +67,9 @@ def as_node(folder, *arguments):
                 if inside or getattr(entity, "topic_name", "") == "/points":  # a scan may wait for its aids
                     taking += clocks() - start
                 if inside:
-                    rows.append((*taking - inside[0], inside.pop()[0], time.process_time()))
+                    rows.append(
+                        (*taking - inside[0], inside.pop()[0], time.process_time(), getrusage(RUSAGE_SELF).ru_maxrss)
+                    )
                     taking = 0.0
 
     node.SingleThreadedExecutor = Timed
@@ -81,7 +87,7 @@ def as_robot(folder, seconds, vendor, reliable):
     from tests.ros_rig.robot import Robot
 
     robot, drive, sent, arrived = Robot(), dict(np.load(f"{folder}/drive.npz")), {}, {}
-    times, shine = np.linspace(0, 1 / RATE_HZ, POINTS), np.ones(POINTS)
+    times, shine = np.linspace(0, 1 / RATE_HZ, drive["points"].shape[1]), np.ones(drive["points"].shape[1])
     scans = [cdr(cloud(points, 0, vendor, times, shine)) for points in drive["points"]]
     lidar = robot.create_publisher(PointCloud2, "/points", 5 if reliable == "true" else qos_profile_sensor_data)
     gyro, wheels = robot.create_publisher(Imu, "/imu", 100), robot.create_publisher(Odometry, "/odom", 100)
@@ -138,7 +144,7 @@ def measure(folder, seconds, vendor, transport):
     result = ros_rig.run("benchmarks.ros", "as_robot", *arguments, logs=folder, timeout=seconds + 600, **environment)
     if result.returncode:
         sys.exit(result.stdout)
-    robot, node = json.loads((folder / "robot.json").read_text()), np.load(folder / "node.npy").reshape(-1, 4)[WARM_UP:]
+    robot, node = json.loads((folder / "robot.json").read_text()), np.load(folder / "node.npy").reshape(-1, 5)[WARM_UP:]
 
     def milliseconds(values):
         return " / ".join(f"{1e3 * value:.2f}" for value in np.percentile(values, [50, 99])) if len(values) else "-"
@@ -152,7 +158,22 @@ def measure(folder, seconds, vendor, transport):
         "Localizer": milliseconds(node[:, 2]),
         "Publish to pose": milliseconds(robot["trips"]),
         "Process CPU a scan": milliseconds(np.diff(node[:, 3])),
+        "Peak MB": f"{node[:, 4].max() / 1000:.0f}",
     }
+
+
+def by_size(folder, counts, core_counts, seconds=10.0):
+    """The robot shares the node's cores."""
+    allowed = os.sched_getaffinity(0)
+    folder.mkdir(exist_ok=True)
+    for count in counts:
+        prepare(folder, count)
+        for cores in core_counts:
+            os.sched_setaffinity(0, sorted(allowed)[:cores])
+            found = measure(folder, seconds, "velodyne", PROFILE.name)
+            os.sched_setaffinity(0, allowed)
+            wanted = ("No pose", "Node adds", "Localizer", "Publish to pose", "Peak MB")
+            yield {"Points": f"{count:,}", "Cores": cores} | {name: found[name] for name in wanted}
 
 
 def main():

@@ -32,27 +32,44 @@ def describe(points, max_range, shift_y):
     return heights
 
 
-def prepared_map(scans, poses):
-    thinned = (small_gicp.voxelgrid_sampling(points, 0.1).points()[:, :3] for points in scans)
-    merged = np.vstack([transform(pose, points) for points, pose in zip(thinned, poses, strict=True)])
-    return small_gicp.preprocess_points(merged, MAP_VOXEL, num_threads=1)
+def _thinned(points, voxel):
+    return small_gicp.voxelgrid_sampling(points, voxel).points()[:, :3]
 
 
 class ScanContextGicp:
-    def __init__(self, drive, trajectory):
-        scans = [drive[i].points for i in range(len(drive))]
-        self.max_range = min(80.0, np.percentile(np.linalg.norm(np.vstack(scans[::10]), axis=1), 99.5))
-        entries = [
-            (points, pose, side)
-            for points, pose in zip(scans, trajectory.poses, strict=True)
-            for side in (0.0, -3.0, 3.0)
-        ]
-        descriptors = np.array([describe(points, self.max_range, side) for points, _, side in entries])
-        self.descriptors = descriptors.reshape(len(entries), -1)
-        self.filled = descriptors.any(axis=2).astype(np.float32)
-        self.poses = np.array([pose @ make_pose(np.eye(3), (0, side, 0)) for _, pose, side in entries])
-        self.map, self.tree = prepared_map(scans, trajectory.poses)
+    def __init__(self, max_range, descriptors, poses, surface, threads=1):
+        self._saved = {"max_range": max_range, "descriptors": descriptors, "poses": poses, "surface": surface}
+        self.max_range, self.poses, self.threads = float(max_range), poses, threads
+        self.descriptors, self.filled = descriptors.reshape(len(poses), -1), descriptors.any(axis=2).astype(np.float32)
+        self.map, self.tree = small_gicp.preprocess_points(surface, MAP_VOXEL, num_threads=threads)
         self.turns = (np.arange(SECTORS) - np.arange(SECTORS)[:, None]) % SECTORS
+
+    @classmethod
+    def of(cls, drive, trajectory):
+        scans, sides = [scan.points for scan in drive], (0.0, -3.0, 3.0)
+        max_range = min(80.0, np.percentile(np.linalg.norm(np.vstack(scans[::10]), axis=1), 99.5))
+        descriptors = np.array([describe(points, max_range, side) for points in scans for side in sides])
+        poses = np.array([pose @ make_pose(np.eye(3), (0, side, 0)) for pose in trajectory.poses for side in sides])
+        merged = np.vstack(
+            [transform(T, _thinned(points, 0.1)) for points, T in zip(scans, trajectory.poses, strict=True)]
+        )
+        return cls(max_range, descriptors, poses, _thinned(merged, MAP_VOXEL))
+
+    def save(self, path):
+        np.savez(path, **self._saved)
+
+    @classmethod
+    def load(cls, path, threads):
+        return cls(**np.load(path), threads=threads)
+
+    def track(self, points, guess):
+        return self._aligned(points, [guess])[0][0].T_target_source
+
+    def _aligned(self, points, guesses):
+        source, _ = small_gicp.preprocess_points(points, SCAN_VOXEL, num_threads=self.threads)
+        return [
+            small_gicp.align(self.map, source, self.tree, T, "GICP", num_threads=self.threads) for T in guesses
+        ], source
 
     def propose(self, points):
         turned = describe(points, self.max_range, 0.0)[self.turns]
@@ -65,10 +82,6 @@ class ScanContextGicp:
 
     def locate(self, points):
         """T_map_sensor, or None."""
-        source, _ = small_gicp.preprocess_points(points, SCAN_VOXEL, num_threads=1)
-        results = [
-            small_gicp.align(self.map, source, self.tree, guess, "GICP", num_threads=1)
-            for guess in self.propose(points)
-        ]
+        results, source = self._aligned(points, self.propose(points))
         best = max(results, key=lambda result: (result.num_inliers, -result.error))
         return best.T_target_source if best.num_inliers >= MIN_OVERLAP * source.size() else None

@@ -10,16 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import small_gicp
-from kiss_icp.config import load_config
-from kiss_icp.kiss_icp import KissICP
 from llvmlite import binding
 from threadpoolctl import threadpool_limits
 
 import bitloc
-from benchmarks.scan_context import SCAN_VOXEL, prepared_map
+from benchmarks.registrars import kiss_odometry
+from benchmarks.scan_context import ScanContextGicp
 from benchmarks.sequences import PRIOR_ERROR
-from benchmarks.sites import REAL, SIMULATED, command, place
+from benchmarks.sites import REAL, SIMULATED, place
 from benchmarks.tables import table
 from bitloc.geometry.poses import invert, pose_difference
 from bitloc.registration.steps import moved
@@ -84,15 +82,9 @@ def cold_start(where, seed, name=None, **options):
     if mapping is None:
         straight = simulate(where.name, seed, spacing=SIMULATED[where.name][0], skew=False)
         mapping, scans = (straight, straight.trajectory), second_drive(where, seed, skew=False, **options)[0]
-    (cloud, tree), rng = prepared_map([scan.points for scan in mapping[0]], mapping[1].poses), np.random.default_rng(0)
-
-    def gicp(item):
-        source, _ = small_gicp.preprocess_points(item[0].points, SCAN_VOXEL, num_threads=1)
-        return small_gicp.align(cloud, source, tree, item[1], "GICP", num_threads=1).T_target_source
-
-    poses, peer_ms = timed(
-        gicp, [(scan, moved(T, rng.normal(0, PRIOR_ERROR / 2))) for scan, T in zip(scans, truths, strict=True)]
-    )
+    baseline, rng = ScanContextGicp.of(*mapping), np.random.default_rng(0)
+    guessed = [(scan.points, moved(T, rng.normal(0, PRIOR_ERROR / 2))) for scan, T in zip(scans, truths, strict=True)]
+    poses, peer_ms = timed(lambda given: baseline.track(*given), guessed)
     return {
         "Site": name or where.name, "Scans": len(scans), "Right": f"{right.mean():.1%}", "Wrong": int(wrong.sum()),
         "Median cm": f"{100 * np.nanmedian(errors):.1f}",
@@ -153,14 +145,7 @@ def drift(poses, truths):
 
 
 def odometry(name, scans, truths):
-    config = load_config(None)
-    config.registration.max_num_threads, config.data.deskew = 1, scans[0].times is not None
-    peer = KissICP(config)
-
-    def kiss(scan):
-        peer.register_frame(scan.points, np.zeros(0) if scan.times is None else scan.times)
-        return peer.last_pose.copy()
-
+    kiss = kiss_odometry(scans[0].times is not None, 1)
     timed(bitloc.Odometry().update, scans[:5])
     (estimates, ms), (poses, peer_ms) = timed(bitloc.Odometry().update, scans), timed(kiss, scans)
     return {
@@ -187,17 +172,10 @@ def odometry_drives(data, seed):
 
 
 def costs(where):
-    with tempfile.TemporaryDirectory() as run:
-        seconds = [
-            command(*job, where.drives / "query", "-o", run) for job in (("localize", where.site), ("odometry",))
-        ]
     hour = subprocess.run(
         [sys.executable, "-c", HOUR, where.site, where.drives / "query"], capture_output=True, check=True
     )
-    return {
-        "Site": where.name, "`localize` s": f"{seconds[0]:.1f}", "`odometry` s": f"{seconds[1]:.1f}",
-        "Peak MB: after 6 minutes / an hour of scans": " / ".join(hour.stdout.decode().split()),
-    }  # fmt: skip
+    return {"Site": where.name, "Peak MB: after 6 minutes / an hour of scans": " / ".join(hour.stdout.decode().split())}
 
 
 def main():
@@ -225,7 +203,7 @@ def main():
             if "odometry" in parts:
                 table("Odometry", [odometry(*drive) for drive in odometry_drives(args.data, args.seed)])
         if "costs" in parts:
-            table("Commands and memory", [costs(places["town"])])
+            table("Memory", [costs(places["town"])])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """How kernels are compiled, and how several of them share the cores."""
 
+import gc
 import os
 import warnings
 from collections import deque
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import numba
 from numba.core import event
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from bitloc.errors import BitlocWarning
 from bitloc.progress import on_compile
@@ -23,7 +24,8 @@ FEW_THREADS = 4
 """For work that holds the GIL about half of the time: more would only queue for it."""
 
 # Everything in fast-math except the promise of no NaN and no infinity, which real scans break.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"nsz", "arcp", "contract", "reassoc"}}
+_FAST_MATH = {"nsz", "arcp", "contract", "reassoc"}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": _FAST_MATH, "no_cfunc_wrapper": True}
 
 
 def kernel(function: F) -> F:
@@ -43,23 +45,35 @@ def _say_uncached() -> None:
     warnings.warn(message, BitlocWarning, stacklevel=3)
 
 
-class _Announcer(event.Listener):
+class _Compiling(event.Listener):
+    """Tells the listeners, and pauses the garbage collector, whose sweeps would otherwise add a tenth to the time."""
+
+    _paused_for = None
+
     def on_start(self, started: Any) -> None:
         if started.data["dispatcher"] in _kernels:
             for listener in on_compile:
                 listener()
+            if gc.isenabled():
+                gc.disable()
+                self._paused_for = started.data["dispatcher"]
 
     def on_end(self, ended: Any) -> None:
-        pass
+        if ended.data["dispatcher"] is self._paused_for:
+            self._paused_for = None
+            gc.enable()
 
 
 _kernels: set[Any] = set()
-event.register("numba:compile", _Announcer())
+event.register("numba:compile", _Compiling())
 
 
 def inline(function: F) -> F:
-    """A helper for inner loops. It makes and keeps no arrays, so is spared their atomic reference counts."""
-    return numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function)
+    """A helper for inner loops. It makes and keeps no arrays, so is spared their atomic reference counts.
+
+    Called from Python it stays plain Python: an entry point would take longer to compile than the helper itself.
+    """
+    return register_jitable(forceinline=True, _nrt=False, **_OPTIONS)(function)
 
 
 @intrinsic
