@@ -8,9 +8,10 @@ from bitloc.geometry.poses import invert, make_pose, pose_difference, transform,
 from bitloc.registration import correlation, equations, icp
 from bitloc.registration.bricks import brick_order
 from bitloc.registration.fitting import VoxelMeans, fit_surfels
+from bitloc.registration.nearest import surfels_under
 from bitloc.registration.rays import count_rays, render
 from bitloc.registration.surface_map import Layer
-from bitloc.registration.surfels import surfels_under, traits, with_opacities
+from bitloc.registration.surfels import traits, with_opacities
 
 seeds = st.integers(0, 2**32 - 1)
 LOW, HIGH = np.array([10.1, 20.1, 5.1]), np.array([32.3, 33.3, 9.3])

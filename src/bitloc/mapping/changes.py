@@ -12,9 +12,10 @@ from bitloc.mapping.surfaces import Fusion, as_seen, ray_counts, with_coarse
 from bitloc.progress import Progress, tracked
 from bitloc.registration.bricks import brick_order
 from bitloc.registration.fitting import fit_surfels
+from bitloc.registration.nearest import surfels_under
 from bitloc.registration.rays import render
 from bitloc.registration.surface_map import Layer, SurfaceMap
-from bitloc.registration.surfels import centroids, surfels_under, traits
+from bitloc.registration.surfels import centroids, traits
 
 _RAYS = 3000
 _SECTORS, _LEAST_IN_SECTOR = 24, 10

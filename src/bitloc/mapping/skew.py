@@ -17,8 +17,9 @@ from bitloc.mapping.keyframes import Keyframe
 from bitloc.registration.equations import NORMAL, RESIDUAL, TILT
 from bitloc.registration.fitting import fit_surfels
 from bitloc.registration.icp import FLAT_TILT, match
+from bitloc.registration.nearest import surfels_under
 from bitloc.registration.surface_map import Layer
-from bitloc.registration.surfels import SurfelGrid, surfels_under
+from bitloc.registration.surfels import SurfelGrid
 
 _VOXEL_M, _REACH_M = 0.25, 40.0
 _SURFEL_COST_M = 0.015  # scans that miss each other altogether each form surfaces of their own, and must not score well

@@ -128,7 +128,8 @@ def mask_of(nodes: np.ndarray, node: int | np.uint32) -> np.uint64:
 @inline
 def _member(nodes: np.ndarray, node: np.uint32, bit: int, missing: int) -> int:
     mask, own = mask_of(nodes, node), np.uint64(1) << np.uint64(bit)
-    return int(np.int64(nodes[node, 2])) + popcount(mask & (own - np.uint64(1))) if mask & own else missing
+    number, there = int(np.int64(nodes[node, 2])) + popcount(mask & (own - np.uint64(1))), popcount(mask & own)
+    return missing + there * (number - missing)  # with no branch, since empty and full come at random
 
 
 @inline

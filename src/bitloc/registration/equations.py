@@ -9,7 +9,20 @@ import math
 
 import numpy as np
 
-from bitloc.geometry.small import Vector, block_at, cross, dot, plus, put_row, row_at, scaled, single, times
+from bitloc.geometry.small import (
+    ZERO,
+    Matrix,
+    Vector,
+    block_at,
+    cross,
+    dot,
+    plus,
+    put_row,
+    row_at,
+    scaled,
+    single,
+    times,
+)
 from bitloc.jit import inline, kernel
 
 # The rows of an array of matches, which has a float32 column for each point.
@@ -114,20 +127,25 @@ def advance(matches: np.ndarray, phases: np.ndarray, step: np.ndarray) -> None:
 
 
 @inline
-def lever_of(pose: np.ndarray, motion: np.ndarray, point: Vector, phase: float) -> Vector:
-    """From the sensor to a point, in the target's axes. An empty `motion` is none."""
-    lever = times(block_at(pose, 0, 0), point)
+def moving_frame(pose: np.ndarray, motion: np.ndarray) -> tuple[Matrix, Vector, Vector]:
+    """For `lever_of`: the rotation, and the shift and turn during the sweep. An empty `motion` is none."""
     if len(motion) == 0:
-        return lever
-    turn = scaled((motion[3], motion[4], motion[5]), phase)
+        return block_at(pose, 0, 0), ZERO, ZERO
+    return block_at(pose, 0, 0), (motion[0], motion[1], motion[2]), (motion[3], motion[4], motion[5])
+
+
+@inline
+def lever_of(frame: tuple[Matrix, Vector, Vector], point: Vector, phase: float) -> Vector:
+    """From the sensor to a point, in the target's axes."""
+    lever, turn = times(frame[0], point), scaled(frame[2], phase)
     swept = cross(turn, lever)
-    return plus(plus(plus(lever, swept, 1.0), cross(turn, swept), 0.5), (motion[0], motion[1], motion[2]), phase)
+    return plus(plus(plus(lever, swept, 1.0), cross(turn, swept), 0.5), frame[1], phase)
 
 
 @kernel
 def straightened(points: np.ndarray, phases: np.ndarray, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
     """Each point's lever: the scan without its sweep's bend, in the target's axes, about the sensor at mid-sweep."""
-    levers = np.empty((len(points), 3))
+    levers, frame = np.empty((len(points), 3)), moving_frame(pose, motion)
     for p in range(len(points)):
-        put_row(levers, p, 0, lever_of(pose, motion, row_at(points, p, 0), phases[p]))
+        put_row(levers, p, 0, lever_of(frame, row_at(points, p, 0), phases[p]))
     return levers

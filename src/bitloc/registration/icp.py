@@ -4,20 +4,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitloc.geometry.small import plus, row_at, scaled
+from bitloc.geometry.small import dot, scaled
 from bitloc.jit import kernel
 from bitloc.registration.equations import (
+    DISTANCE,
     DOUBTFUL_TILT,
+    LEVER,
+    NO_MATCH,
+    NORMAL,
+    PATCH,
+    PATCHES,
     RESIDUAL,
+    TILT,
     lever_of,
+    moving_frame,
     normal_equations,
-    put_match,
     room_for_matches,
     room_for_rows,
 )
+from bitloc.registration.nearest import nearest_surfels
 from bitloc.registration.solver import NOTHING_HELD, solve
 from bitloc.registration.steps import take_step, travel
-from bitloc.registration.surfels import FLAT, SurfelGrid, nearest_surfel, normal_of, thickness_of
+from bitloc.registration.surfels import FLAT, SurfelGrid, normal_of, thickness_of
 
 _TILT_PER_THICKNESS = DOUBTFUL_TILT / 0.383**2  # of a surfel in voxels, squared
 FLAT_TILT = _TILT_PER_THICKNESS * FLAT**2
@@ -39,15 +47,31 @@ class SurfelProblem(NamedTuple):
 @kernel
 def match(grid: SurfelGrid, points: np.ndarray, phases: np.ndarray, pose: np.ndarray, motion: np.ndarray) -> np.ndarray:
     """Each point with the nearest surfel of the eight voxels around it."""
-    directory, pages, bricks, surfels, voxel = grid
-    matches, position = room_for_matches(len(points)), (pose[0, 3], pose[1, 3], pose[2, 3])
-    for p in range(len(points)):
-        lever = lever_of(pose, motion, row_at(points, p, 0), phases[p])
-        x, y, z = scaled(plus(lever, position, 1.0), 1 / voxel)
-        s, dx, dy, dz = nearest_surfel(directory, pages, bricks, surfels, x, y, z)
-        surfel = surfels[np.uint64(max(s, 0))]
-        normal, tilt = normal_of(surfel), _TILT_PER_THICKNESS * thickness_of(surfel) ** 2
-        put_match(matches, p, lever, normal, scaled((dx, dy, dz), voxel), tilt, s, s >= 0)
+    f32, count, voxel = np.float32, len(points), grid.voxel
+    matches, places, taken = room_for_matches(count), np.empty((3, count)), np.empty(count, np.uint32)
+    frame, position, flat = moving_frame(pose, motion), (pose[0, 3], pose[1, 3], pose[2, 3]), points.ravel()
+    for p in range(count):  # each of these loops runs in vectors
+        places[0, p], places[1, p], places[2, p] = lever_of(
+            frame, (flat[3 * p], flat[3 * p + 1], flat[3 * p + 2]), phases[p]
+        )
+    for axis in range(3):
+        for p in range(count):
+            matches[LEVER + axis, p], places[axis, p] = places[axis, p], (places[axis, p] + position[axis]) / voxel
+    found, away = nearest_surfels(grid, places)
+    for p in range(count):
+        taken[p], matches[PATCH, p] = grid.surfels[np.uint64(max(found[p], 0))], found[p] & (PATCHES - 1)
+    for p in range(count):
+        normal = scaled(normal_of(taken[p]), f32(found[p] >= 0))
+        matches[NORMAL, p], matches[NORMAL + 1, p], matches[NORMAL + 2, p] = normal
+    for p in range(count):
+        offset = scaled((away[0, p], away[1, p], away[2, p]), f32(voxel))
+        residual = dot(offset, (matches[NORMAL, p], matches[NORMAL + 1, p], matches[NORMAL + 2, p]))
+        matches[RESIDUAL, p] = residual if found[p] >= 0 else f32(NO_MATCH)
+    for p in range(count):
+        offset = scaled((away[0, p], away[1, p], away[2, p]), f32(voxel))
+        matches[DISTANCE, p] = np.sqrt(dot(offset, offset)) if found[p] >= 0 else f32(NO_MATCH)
+    for p in range(count):
+        matches[TILT, p] = _TILT_PER_THICKNESS * thickness_of(taken[p]) ** 2
     return matches
 
 

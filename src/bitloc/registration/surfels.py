@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitloc.jit import inline, kernel, popcount
-from bitloc.registration.bricks import brick_at, mask_of, page_at
+from bitloc.geometry.small import scaled, single
+from bitloc.jit import inline, kernel
 
 FLAT = 0.195
 """The greatest thickness, in voxels, at which a surfel is a plane rather than foliage, a pole or an edge."""
@@ -46,15 +46,15 @@ def pack(centroid: np.ndarray, x: float, y: float, z: float, thickness: float) -
 @inline
 def offset_of(surfel: int) -> tuple[float, float, float]:
     """The centroid, in voxels from the voxel's corner."""
-    return ((surfel & 15) + 0.5) / 16, ((surfel >> 4 & 15) + 0.5) / 16, ((surfel >> 8 & 15) + 0.5) / 16
+    return scaled(single((surfel << 1 & 30 | 1, surfel >> 3 & 30 | 1, surfel >> 7 & 30 | 1)), np.float32(1 / 32))
 
 
 @inline
 def normal_of(surfel: int) -> tuple[float, float, float]:
     """A unit vector that never points down."""
-    u, v = (surfel >> 12 & 63) - 31.0, (surfel >> 18 & 63) - 31.0
-    x, y, z = u + v, u - v, 62 - abs(u + v) - abs(u - v)
-    scale = 1 / math.sqrt(x * x + y * y + z * z)
+    u, v = np.float32((surfel >> 12 & 63) - 31), np.float32((surfel >> 18 & 63) - 31)
+    x, y, z = u + v, u - v, np.float32(62) - abs(u + v) - abs(u - v)
+    scale = np.float32(1) / np.float32(math.sqrt(x * x + y * y + z * z))
     return x * scale, y * scale, z * scale
 
 
@@ -90,55 +90,3 @@ def traits(surfels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         normals[s, 0], normals[s, 1], normals[s, 2] = normal_of(surfel)
         flat[s], opacities[s] = thickness_of(surfel) < FLAT, opacity_of(surfel)
     return normals, flat, opacities
-
-
-@kernel
-def surfels_under(grid: SurfelGrid, points: np.ndarray, tolerance: float) -> np.ndarray:
-    """For each point, the nearest surfel if that is within a voxel and its plane within the tolerance, or -1."""
-    directory, pages, bricks, surfels, voxel = grid
-    found = np.empty(len(points), np.int64)
-    for p in range(len(points)):
-        x, y, z = points[p, 0] / voxel, points[p, 1] / voxel, points[p, 2] / voxel
-        s, dx, dy, dz = nearest_surfel(directory, pages, bricks, surfels, x, y, z)
-        nx, ny, nz = normal_of(surfels[max(s, 0)])
-        found[p] = s if dx * dx + dy * dy + dz * dz < 1 and abs(nx * dx + ny * dy + nz * dz) * voxel < tolerance else -1
-    return found
-
-
-@inline
-def nearest_surfel(
-    directory: np.ndarray, pages: np.ndarray, bricks: np.ndarray, surfels: np.ndarray, x: float, y: float, z: float
-) -> tuple[int, float, float, float]:
-    """The nearest surfel in the eight voxels around a point (or -1), and the point's offset from it. Units: voxels."""
-    low_i, low_j, low_k = math.floor(x - 0.5), math.floor(y - 0.5), math.floor(z - 0.5)
-    best, least, best_x, best_y, best_z = -1, np.inf, 0.0, 0.0, 0.0
-    for i in range(low_i & ~3, low_i + 2, 4):
-        for j in range(low_j & ~3, low_j + 2, 4):
-            for k in range(low_k & ~3, low_k + 2, 4):
-                brick = brick_at(pages, page_at(directory, i, j, k), i, j, k)
-                # The part of the 2×2×2 block that lies in this brick, as a mask.
-                window = (0x0001000100010001 * _row_bits(low_k - k) * 0x1111) & _plane_bits(low_j - j, low_i - i)
-                mask = mask_of(bricks, brick)
-                rest = mask & np.uint64(window)
-                while rest:
-                    below = (rest - np.uint64(1)) & ~rest
-                    rest &= rest - np.uint64(1)
-                    bit, s = popcount(below), np.uint64(bricks[brick, 2]) + np.uint64(popcount(mask & below))
-                    a, b, c = offset_of(surfels[s])
-                    dx, dy, dz = x - (i + (bit >> 4)) - a, y - (j + (bit >> 2 & 3)) - b, z - (k + (bit & 3)) - c
-                    distance = dx * dx + dy * dy + dz * dz
-                    if distance < least:
-                        best, least, best_x, best_y, best_z = int(np.int64(s)), distance, dx, dy, dz
-    return best, best_x, best_y, best_z
-
-
-@inline
-def _row_bits(first: int) -> int:
-    """Bits `first` and `first + 1` of four, for `first` from -1 to 3."""
-    return (3 << (first + 1)) >> 1 & 15
-
-
-@inline
-def _plane_bits(first_j: int, first_i: int) -> int:
-    rows = (0xFF << 4 * (first_j + 1)) >> 4 & 0xFFFF
-    return (rows | rows << 16) << 16 * first_i if first_i >= 0 else rows

@@ -12,7 +12,7 @@ from bitloc.geometry.planes import scatter
 from bitloc.geometry.small import ZERO, Vector, dot, eigen, plus, put_row, row_at, scaled, unit
 from bitloc.geometry.voxels import scrambled
 from bitloc.jit import inline, kernel
-from bitloc.registration.equations import lever_of, put_match, room_for_matches
+from bitloc.registration.equations import lever_of, moving_frame, put_match, room_for_matches
 from bitloc.registration.pair.cells import LEVELS, Cells, block_key, gather, nearest_centroid
 
 MATCH_M = 1.0
@@ -103,9 +103,9 @@ def match_patches(
     table, keys, sums, octants, _, voxel = cells
     (cached, patches), (blocks, found) = cache, memory
     matches, total = room_for_matches(len(points)), np.empty(10)
-    position = (pose[0, 3], pose[1, 3], pose[2, 3])
+    frame, position = moving_frame(pose, motion), (pose[0, 3], pose[1, 3], pose[2, 3])
     for p in range(len(points)):
-        point = plus(position, lever_of(pose, motion, row_at(points, p, 0), phases[p]), 1.0)
+        point = plus(position, lever_of(frame, row_at(points, p, 0), phases[p]), 1.0)
         block = block_key(point, 0, voxel)
         if block != blocks[p]:
             blocks[p] = block

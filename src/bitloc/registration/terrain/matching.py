@@ -17,6 +17,7 @@ from bitloc.registration.equations import (
     RESIDUAL,
     TILT,
     lever_of,
+    moving_frame,
     normal_equations,
     put_match,
     room_for_matches,
@@ -87,7 +88,7 @@ def match_relief(
     nodes, x, y, cell = relief
     matches = room_for_matches(len(points))
     for p in range(len(points)):
-        lever = lever_of(pose, motion, row_at(points, p, 0), phases[p])
+        lever = lever_of(moving_frame(pose, motion), row_at(points, p, 0), phases[p])
         u, v = (lever[0] + pose[0, 3] - x) / cell, (lever[1] + pose[1, 3] - y) / cell
         deviation, normal, above = surface_at(nodes, u, v, DEVIATION), (0.0, 0.0, 1.0), 0.0
         if deviation < _VAGUEST_M:
