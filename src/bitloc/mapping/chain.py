@@ -62,7 +62,8 @@ class Chain:
         """For each keyframe, a number that it shares with all that steps and closures tie it to."""
         groups = self.parts.copy()
         for edge in self.closures:
-            groups[groups == groups[edge.second]] = groups[edge.first]
+            if groups[edge.first] != groups[edge.second]:
+                groups[groups == groups[edge.second]] = groups[edge.first]
         return groups
 
     def moved_to(self, poses: np.ndarray) -> "Chain":
