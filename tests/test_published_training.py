@@ -16,7 +16,7 @@ from torch.nn import functional
 from bitloc import BitlocError
 from bitloc.geometry.poses import make_pose, pose_difference
 from bitloc.geometry.range_image import PoseCode, RangeGrid
-from bitloc.learning.paper import dinov2, leaves, objective, teacher, trainer
+from bitloc.learning.paper import dinov2, mixers, objective, products, teacher, trainer
 from bitloc.learning.paper.information import knowledge_points, position_bits
 from bitloc.learning.paper.lessons import Batch, Trial, windows_within
 from bitloc.learning.paper.metrics import COLUMNS, MetricsLog
@@ -107,7 +107,7 @@ def test_the_auxiliary_terms_follow_their_formulas(seed):
 
 
 def test_signs_pass_back_the_slope_of_their_relaxed_form():
-    x, sign = torch.linspace(-2, 2, 81, dtype=torch.float64).add(0.013).requires_grad_(), leaves.Sign()
+    x, sign = torch.linspace(-2, 2, 81, dtype=torch.float64).add(0.013).requires_grad_(), products.Sign()
     for reach, slope in ((None, (2 - 2 * x.abs()).clamp(min=0)), (torch.tensor(0.5), 2.0 * (x.abs() <= 0.5))):
         for sign.relaxed in (True, False):
             assert torch.allclose(torch.autograd.grad(sign(x, reach).sum(), x)[0], slope.double())
@@ -116,7 +116,7 @@ def test_signs_pass_back_the_slope_of_their_relaxed_form():
 
 def test_neighbours_are_the_six_spatial_averages():
     x, gains = torch.randn(2, 4, 6, 8), torch.randn(6, 8)
-    down, along = (leaves.Neighbours((4, 6), 8, axis, True) for axis in (0, 1))
+    down, along = (mixers.Neighbours((4, 6), 8, axis, True) for axis in (0, 1))
     down.gains.data, along.gains.data = gains[[0, 1, 4, 5], None], gains[[2, 3, 4, 5], None]
     means = [sum(x.roll(n, axis) for n in range(-far, far + 1)) / (2 * far + 1) for axis in (1, 2) for far in (1, 2)]
     ways = ((-1, 1), (1, 1), (-1, 2), (1, 2))

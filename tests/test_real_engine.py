@@ -16,8 +16,9 @@ from bitloc.engine.graph import INPUT, Graph, pack_bits
 from bitloc.engine.real_operations import Attend, Axis, BinaryProduct, Blend, Product, Tokenwise
 from bitloc.geometry.range_image import PoseCode, RangeGrid
 from bitloc.learning.paper.export import Translation, export
-from bitloc.learning.paper.leaves import BinaryLayer, as_stored
+from bitloc.learning.paper.leaves import as_stored
 from bitloc.learning.paper.model import PoseDiffusion, denoiser_inputs
+from bitloc.learning.paper.products import BinaryLayer
 from bitloc.learning.paper.recipes import RECIPES
 from bitloc.site import layout
 from bitloc.site.diffusion_proposer import DiffusionProposer

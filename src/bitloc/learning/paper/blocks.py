@@ -5,7 +5,9 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from bitloc.engine.real_operations import Axis, Window
-from bitloc.learning.paper.leaves import Attention, BinaryLayer, Grid, LayerNorm, Pool, RPReLU, Sign, plus, window
+from bitloc.learning.paper.leaves import Grid, LayerNorm, RPReLU, plus, window
+from bitloc.learning.paper.mixers import Attention, Pool
+from bitloc.learning.paper.products import BinaryLayer, Sign
 from bitloc.learning.paper.recipes import Transformer
 
 Norm = Callable[[int], nn.Module]

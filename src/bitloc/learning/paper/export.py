@@ -12,7 +12,7 @@ from bitloc.engine import real_operations as real
 from bitloc.engine.diffusion import FRAMES, DiffusionModel
 from bitloc.engine.graph import INPUT, Graph, pack_bits
 from bitloc.geometry.range_image import CHANNELS
-from bitloc.learning.paper import leaves
+from bitloc.learning.paper import leaves, mixers, products
 from bitloc.learning.paper.model import PoseDiffusion, denoiser_inputs
 
 Step = tuple[str, Tensor | None]
@@ -59,14 +59,14 @@ class Translation:
         self.graph = Graph(tokens, channels, tuple(self._operations), "reals")
 
     def _leaf(self, leaf: nn.Module, path: str, x: str, *others: str) -> str:
-        if isinstance(leaf, leaves.BinaryLayer):
+        if isinstance(leaf, products.BinaryLayer):
             _, signs, scales = leaf.factors(torch.zeros(0, 0, self._shapes[x][2]))
             bits = pack_bits(np.pad((signs > 0).numpy(), ((0, 0), (0, -signs.shape[1] % 32))))
             self.sums[path] = x = self._add(
                 real.BinaryProduct, x, leaf.window, leaf.groups, self._array(leaf.sign.offsets), bits
             )
             return self._tokenwise(x, [("scale", scales[:, 0]), ("shift", leaf.bias)])
-        if isinstance(leaf, leaves.Dense):
+        if isinstance(leaf, products.Dense):
             if self._storage is not torch.float16:
                 return self._tokenwise(
                     self._add(real.Product, x, leaf.window, self._array(leaf.weight)), [("shift", leaf.bias)]
@@ -74,10 +74,10 @@ class Translation:
             codes, scales = leaf.quantized()
             x = self._add(real.Product, x, leaf.window, codes.to(torch.int8).numpy())
             return self._tokenwise(x, [("scale", scales), ("shift", leaf.bias)])
-        if isinstance(leaf, leaves.Pool | leaves.Neighbours):
-            taps = leaf.weights() if isinstance(leaf, leaves.Neighbours) else torch.zeros(0, self._shapes[x][2])
+        if isinstance(leaf, mixers.Pool | mixers.Neighbours):
+            taps = leaf.weights() if isinstance(leaf, mixers.Neighbours) else torch.zeros(0, self._shapes[x][2])
             return self._add(real.Blend, x, leaf.window, self._array(taps))
-        if isinstance(leaf, leaves.Attention):
+        if isinstance(leaf, mixers.Attention):
             return self._add(real.Attend, x, others, leaf.heads, self._array(leaf.levels()))
         return self._tokenwise(x, _steps(leaf), epsilon=getattr(leaf, "epsilon", 0.0))
 
@@ -122,7 +122,7 @@ def _steps(leaf: nn.Module) -> list[Step]:
             return [("leak", leaf.slope), ("shift", leaf.lift)]
         case leaves.LeakyReLU():
             return [("leak", torch.tensor([leaf.slope], dtype=torch.float64))]
-        case leaves.Sign():
+        case products.Sign():
             return [("shift", leaf.offsets), ("sign", None)]
         case leaves.Positions():
             return [("place", leaf.table)]

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitloc.learning.paper.leaves import Attention, Drop, Sign
+from bitloc.learning.paper.leaves import Drop
 from bitloc.learning.paper.lessons import Lessons
+from bitloc.learning.paper.mixers import Attention
 from bitloc.learning.paper.objective import Objective
+from bitloc.learning.paper.products import Sign
 
 _BATCHES = 8
 

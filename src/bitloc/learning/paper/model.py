@@ -10,7 +10,8 @@ from bitloc.engine.diffusion import NOISE_STEPS, OCTAVES, POSE_SIZE, SIGNAL, ddi
 from bitloc.geometry.range_image import CHANNELS
 from bitloc.learning.paper import students, teacher
 from bitloc.learning.paper.blocks import TransformerBlock, Unit
-from bitloc.learning.paper.leaves import BatchNorm, Dense, Drop, ElasticLayer, LayerNorm, Leaf, LeakyReLU, Sign
+from bitloc.learning.paper.leaves import BatchNorm, Drop, LayerNorm, Leaf, LeakyReLU
+from bitloc.learning.paper.products import Dense, ElasticLayer, Sign
 from bitloc.learning.paper.recipes import Recipe, Size
 
 _HEAD = 128

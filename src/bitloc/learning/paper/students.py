@@ -6,20 +6,10 @@ from torch import Tensor, nn
 
 from bitloc.engine.real_operations import Axis
 from bitloc.geometry.range_image import CHANNELS
-from bitloc.learning.paper import leaves
 from bitloc.learning.paper.blocks import Norm, Unit, halved, token_mean
-from bitloc.learning.paper.leaves import (
-    Affine,
-    BatchNorm,
-    Dense,
-    Grid,
-    LayerNorm,
-    Positions,
-    RPReLU,
-    Sign,
-    plus,
-    window,
-)
+from bitloc.learning.paper.leaves import Affine, BatchNorm, Drop, Grid, LayerNorm, Positions, RPReLU, plus, window
+from bitloc.learning.paper.mixers import Attention, Neighbours, Pool
+from bitloc.learning.paper.products import BinaryLayer, Dense, Sign
 from bitloc.learning.paper.recipes import Size
 
 _DROP_PATH = 0.1
@@ -32,7 +22,7 @@ class ConvolutionMixer(nn.Module):
         self.norm1, self.norm2 = LayerNorm(width), LayerNorm(width)
         self.branches = nn.ModuleList(
             nn.Sequential(
-                leaves.BinaryLayer(width, width, window(grid, (3, 3), (1, 1), dilation, True), True, groups, sign=sign),
+                BinaryLayer(width, width, window(grid, (3, 3), (1, 1), dilation, True), True, groups, sign=sign),
                 RPReLU(width),
             )
             for dilation in (1, 3, 5)
@@ -53,14 +43,14 @@ class AttentionMixer(nn.Module):
         self.query, self.key, self.value, self.output = (Unit(width, width, norm) for _ in range(4))
         self.signs, self.attention = (
             nn.ModuleList(Sign(width) for _ in range(3)),
-            leaves.Attention(heads, 1 + 2 * hybrid),
+            Attention(heads, 1 + 2 * hybrid),
         )
         self.context, self.bend, self.scale = norm(width), RPReLU(width), Affine(width, 0.1)
         self.pool: nn.Module = nn.Identity()
         self.spread: nn.Module = nn.Identity()
         if pooled > 1:
-            self.pool = leaves.Pool(window(grid, (pooled, pooled), (pooled, pooled)))
-            self.spread = leaves.Pool(tuple(Axis(size // pooled, repeat=pooled) for size in grid))
+            self.pool = Pool(window(grid, (pooled, pooled), (pooled, pooled)))
+            self.spread = Pool(tuple(Axis(size // pooled, repeat=pooled) for size in grid))
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.norm(x)
@@ -77,9 +67,9 @@ class Block(nn.Module):
     def __init__(self, mixer: nn.Module, grid: Grid, width: int, hidden: int, hybrid: bool, drop: float):
         super().__init__()
         norm: Norm = LayerNorm if hybrid else BatchNorm
-        self.mixer, self.norm, self.drop = mixer, norm(width), leaves.Drop(drop, whole=True)
+        self.mixer, self.norm, self.drop = mixer, norm(width), Drop(drop, whole=True)
         self.units = nn.Sequential(Unit(width, hidden, norm), Unit(hidden, width, norm), Affine(width, 0.1))
-        self.down, self.along = (leaves.Neighbours(grid, width, axis, hybrid) for axis in (0, 1))
+        self.down, self.along = (Neighbours(grid, width, axis, hybrid) for axis in (0, 1))
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.mixer(x)

@@ -8,19 +8,9 @@ from torch.nn import functional
 from bitloc.engine.real_operations import Axis, Window
 from bitloc.geometry.range_image import CHANNELS
 from bitloc.learning.paper.blocks import TransformerBlock, token_mean
-from bitloc.learning.paper.leaves import (
-    Affine,
-    BatchNorm,
-    Dense,
-    Drop,
-    Grid,
-    LayerNorm,
-    LeakyReLU,
-    Pool,
-    Positions,
-    plus,
-    window,
-)
+from bitloc.learning.paper.leaves import Affine, BatchNorm, Drop, Grid, LayerNorm, LeakyReLU, Positions, plus, window
+from bitloc.learning.paper.mixers import Pool
+from bitloc.learning.paper.products import Dense
 from bitloc.learning.paper.recipes import Size
 
 _SLOPE, _DROP_PATH, _EPSILON = 0.01, 0.1, 1e-6
