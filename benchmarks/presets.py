@@ -29,6 +29,7 @@ from bitloc.learning.paper.recipes import FULL, RECIPES, SMALL
 from bitloc.learning.paper.trainer import Course
 from bitloc.progress import silent
 from bitloc.research import material, study
+from bitloc.research.running import summary
 from bitloc.simulation import simulate
 from bitloc.site import layout
 from bitloc.site.diffusion_proposer import DiffusionProposer
@@ -83,12 +84,12 @@ def accuracy(where, args):
         for name in (name for name in args.presets if name != "fast"):
             recipes = {name: RECIPES[name + "-small" * (not args.full)]}
             rows += work.compare(recipes, 1 if name == "diffloc" else args.seeds)
-            print(where.name, study.summary(rows).splitlines()[-1], flush=True)
+            print(where.name, summary(rows).splitlines()[-1], flush=True)
     rows += [
         default_errors(where, default_site(where, seed), "fast", seed)
         for seed in range(args.seeds * ("fast" in args.presets))
     ]
-    print(f"\n## {where.name}\n\n{study.summary(rows)}")
+    print(f"\n## {where.name}\n\n{summary(rows)}")
     print({name: [round(float(r["position_m"]), 1) for r in rows if r["model"] == name] for name in args.presets})
 
 
@@ -101,7 +102,7 @@ def guided(where, args):
                 site, finder=replace(site.finder, proposer=distilled(site, work.course.lessons, teacher, seed))
             )
             rows.append(default_errors(where, taught, "fast, guided" if teacher else "fast", seed))
-    print(f"\n## {where.name}\n\n{study.summary(rows)}")
+    print(f"\n## {where.name}\n\n{summary(rows)}")
 
 
 def operations(graph):

@@ -12,7 +12,7 @@ from bitloc.mapping import from_cloud
 from bitloc.mapping.keyframes import select_keyframes
 from bitloc.simulation import NarrowSensor, simulate
 from tests import recordings
-from tests.test_build import remounted, turned
+from tests.sites import errors, remounted, turned
 
 UTM = turned((0, 0, 0), (500_000, 4_000_000, 0))
 
@@ -36,16 +36,6 @@ def later():
 @pytest.fixture(scope="module")
 def map_only(cloud):
     return bitloc.build(cloud, preset="none")
-
-
-def errors(estimates, truths):
-    """Infinite where there is no pose."""
-    return np.array(
-        [
-            np.inf if e.T_map_sensor is None else pose_difference(e.T_map_sensor, t)[0]
-            for e, t in zip(estimates, truths, strict=True)
-        ]
-    )
 
 
 def tracked(site, scans, truths, **options):

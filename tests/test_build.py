@@ -1,46 +1,18 @@
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
-from scipy.spatial.transform import Rotation
 
 import bitloc
 from bitloc import BitlocError, BitlocWarning, Scan, Trajectory
-from bitloc.geometry.poses import invert, make_pose, pose_difference, transform
+from bitloc.geometry.poses import make_pose, pose_difference, transform
 from bitloc.geometry.sweep import Sweep
+from bitloc.geometry.voxels import cell_numbers
+from bitloc.mapping import slabs
 from bitloc.mapping.keyframes import select_keyframes
 from bitloc.mapping.skew import settle_skew
 from bitloc.mapping.survey import survey
+from bitloc.registration.fitting import fit_surfels
 from bitloc.simulation import simulate
-
-
-@dataclass
-class Altered:
-    """A drive with `change` applied to each scan."""
-
-    drive: object
-    change: object = lambda scan: scan
-    stamps_assumed: bool = False
-    deskewed: bool = False
-
-    @property
-    def stamps(self):
-        return self.drive.stamps
-
-    def __len__(self):
-        return len(self.drive)
-
-    def __getitem__(self, index):
-        return self.change(self.drive[index])
-
-
-def turned(rotation_deg, translation=(0, 0, 0)):
-    return make_pose(Rotation.from_euler("xyz", rotation_deg, degrees=True).as_matrix(), np.array(translation, float))
-
-
-def remounted(drive, T_new_old, T_map_world):
-    scans = Altered(drive, lambda scan: Scan(transform(T_new_old, scan.points), None, scan.times, scan.stamp))
-    return scans, Trajectory(drive.stamps, T_map_world @ drive.trajectory.poses @ invert(T_new_old))
+from tests.sites import Altered, remounted, turned
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +76,16 @@ def test_the_self_check_reports_a_good_site_and_the_build_its_progress(site, str
 
 def test_case_5_scans_that_are_said_to_be_deskewed_are_left_alone(street):
     assert not settle_skew(select_keyframes(Altered(street, deskewed=True), street.trajectory))[5].velocity.any()
+
+
+def test_working_in_slabs_changes_nothing(street, monkeypatch):
+    monkeypatch.setattr(slabs, "_POINTS_A_SLAB", 3000)
+    points, fresh = (transform(street.trajectory.poses[n], street[n].points) + 200 for n in (3, 9))
+    weights, count = np.random.default_rng(0).uniform(1, 3, len(points)), lambda p: cell_numbers(p, 0.3).max() + 1
+    for ours, whole in zip(slabs.fit_in_slabs(points, weights, 0.3), fit_surfels(points, weights, 0.3), strict=True):
+        assert np.array_equal(ours, whole)
+    assert slabs.count_voxels(points, 0.3) == count(points)
+    assert slabs.count_holes(points, fresh, 0.3) == count(np.vstack([points, fresh])) - count(points)
 
 
 def test_the_seed_fixes_the_site(street):

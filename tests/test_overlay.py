@@ -9,8 +9,7 @@ from bitloc import BitlocError, BitlocWarning, Trajectory
 from bitloc.geometry.poses import invert, make_pose
 from bitloc.mapping.from_drives import checked_keyframes
 from bitloc.simulation import SpinningSensor, simulate
-from tests.test_build import turned
-from tests.test_without_poses import Listed
+from tests.sites import Listed, turned
 
 SENSOR = SpinningSensor(32, 600)
 

@@ -17,12 +17,13 @@ from bitloc.learning.paper.recipes import SMALL
 from bitloc.mapping.from_drives import checked_keyframes, from_drives
 from bitloc.mapping.journal import Journal
 from bitloc.mapping.published import labelled_cells, persistent_cells, view_lessons
+from bitloc.mapping.teaching import syllabus_for
 from bitloc.progress import silent
 from bitloc.research import material
 from bitloc.research.protocols import PROTOCOLS
 from bitloc.simulation import SpinningSensor, simulate
 from bitloc.site.diffusion_proposer import RecentViews
-from tests.test_storage import contents
+from tests.sites import contents
 
 SENSOR = SpinningSensor(32, 400)
 
@@ -85,7 +86,12 @@ def test_it_runs_without_torch(street):
 
 
 def test_a_saved_teacher_gives_the_same_site_and_stays_out_of_it(street):
-    assert build(street, "again", "--teacher", street / "teacher.safetensors") == 0
+    reports = []
+    bitloc.build(
+        street / "map", street / "map", street / "again", preset="biloc-small", steps=8,
+        teacher=street / "teacher.safetensors", progress=lambda stage, done, _: reports.append((stage, done)),
+    )  # fmt: skip
+    assert reports.count(("Rendering views", 0)) == 1
     first, again = contents(street / "site"), contents(street / "again")
     logs = [
         {row["model"] for row in csv.DictReader(site.pop("training.csv").decode().splitlines())}
@@ -134,9 +140,8 @@ def test_training_views_lie_on_the_map_at_their_labels_and_carry_the_users_stati
         )
     keyframes, labels = checked_keyframes([drive], [truth]), Labels(tmp_path, drive)
     groundwork = from_drives(keyframes, False, Journal(None), silent)
-    lessons = view_lessons(
-        groundwork, SMALL, labelled_cells(groundwork, keyframes, {id(drive): labels}, silent), 8, 0, silent
-    )
+    syllabus = syllabus_for(groundwork.renderer, groundwork.recorded, 8, 0, "cpu", silent)
+    lessons = view_lessons(syllabus, SMALL, labelled_cells(groundwork, keyframes, {id(drive): labels}, silent))
     batch, persistent = lessons.draw(8, np.random.default_rng(0), True), persistent_cells(groundwork)
     mapped, heights, static = KDTree(np.vstack([part for part, _ in groundwork.surfaces.fine.parts()])), [], []
     for image, pose, label in zip(
@@ -212,6 +217,9 @@ def test_the_papers_protocols_run_on_files_in_their_formats(name, tmp_path, caps
     assert len(rows) == 16 and {row["drive"] for row in rows} == set(protocol.test)
     mean = np.mean([float(row["position_m"]) for row in rows if row["model"] == "reactnet"])
     assert f"{mean:.2f} +- " in capsys.readouterr().out
+    again = bitloc.run_study(name, root, tmp_path / "study", presets="reactnet", small=True, steps=2)
+    first = [float(row["position_m"]) for row in rows if (row["model"], row["seed"]) == ("reactnet", "0")]
+    assert [row["position_m"] for row in again.rows] == pytest.approx(first) and again.path.name == "results.csv"
     shutil.rmtree(root / protocol.test[1])
     assert main(command) == 1 and protocol.test[1] in capsys.readouterr().err
 
@@ -249,3 +257,18 @@ def test_presets_are_compared_on_a_users_drives(street, tmp_path, capsys):
     ]
     assert main(command) == 1 and "--test" in capsys.readouterr().err
     assert main([*command, "--test", str(street / "query")]) == 0 and "binaryvit" in capsys.readouterr().out
+
+
+def test_mistakes_in_a_study_are_refused_with_their_cause(street, tmp_path):
+    unsaved = simulate("town", 36, length=30, sensor=SENSOR)
+    for action, source, options, cause in (
+        ("reproduce", street / "map", {}, "no study"),
+        ("compare", [], {}, "at least one drive"),
+        ("compare", street / "map", {"presets": ["fast"]}, "Choose the presets"),
+        ("compare", street / "map", {"seeds": 0}, "at least 1"),
+        ("nclt", unsaved, {}, "only the data set's folder"),
+        ("diagnose", unsaved, {}, "Give its poses"),
+        ("diagnose", unsaved, {"poses": [unsaved.trajectory] * 2}, "one for each"),
+    ):
+        with pytest.raises(BitlocError, match=cause):
+            bitloc.run_study(action, source, tmp_path, **options)

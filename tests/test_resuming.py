@@ -10,7 +10,7 @@ import bitloc
 from bitloc import BitlocError
 from bitloc.mapping import journal
 from bitloc.simulation import SpinningSensor, simulate
-from tests.test_storage import contents
+from tests.sites import contents
 
 STEPS = 12
 

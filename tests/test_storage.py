@@ -10,17 +10,12 @@ import pytest
 
 from bitloc import BitlocError, Site
 from bitloc.site import storage
+from tests.sites import contents
 
 
 @pytest.fixture
 def copy(town, tmp_path):
     return shutil.copytree(town / "site", tmp_path / "site")
-
-
-def contents(folder):
-    return {
-        file.name: file.read_bytes() for file in folder.iterdir() if file.name not in (".bitloc.lock", "report.html")
-    }
 
 
 def test_saving_a_loaded_site_gives_the_same_bytes(site, copy, tmp_path):

@@ -10,10 +10,7 @@ from bitloc import BitlocError, Localizer, Scan, Site, Trajectory
 from bitloc.cli.main import main
 from bitloc.simulation import SpinningSensor, simulate
 from tests.recordings import EPOCH, cloud, write_bag
-from tests.test_bare_maps import errors
-from tests.test_build import Altered, turned
-from tests.test_storage import contents
-from tests.test_without_poses import Listed
+from tests.sites import Altered, Listed, contents, errors, turned
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,15 +7,16 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 import bitloc
-from bitloc import BitlocError, BitlocWarning, Scan
+from bitloc import BitlocError, BitlocWarning, Scan, Trajectory
 from bitloc.geometry.poses import invert, make_pose, pose_difference
-from bitloc.mapping.chain import Aids, follow
+from bitloc.mapping.chain import Aids, Chain, follow
+from bitloc.mapping.keyframes import poses_of, select_keyframes
 from bitloc.mapping.loops import close_loops
 from bitloc.mapping.pose_graph import Edge, linearize, optimize
 from bitloc.mapping.survey import survey
 from bitloc.progress import silent
 from bitloc.simulation import SpinningSensor, simulate
-from tests.test_build import Altered, turned
+from tests.sites import Altered, Listed, turned
 
 seeds = st.integers(0, 2**32 - 1)
 NOISE = np.diag(np.square([0.02] * 3 + [0.005] * 3))
@@ -25,22 +26,6 @@ def random_poses(rng, count, metres=10.0, radians=1.0):
     return make_pose(
         Rotation.from_rotvec(rng.normal(0, radians, (count, 3))).as_matrix(), rng.normal(0, metres, (count, 3))
     )
-
-
-@dataclass
-class Listed:
-    scans: list
-    stamps_assumed = deskewed = False
-
-    @property
-    def stamps(self):
-        return np.array([scan.stamp for scan in self.scans])
-
-    def __len__(self):
-        return len(self.scans)
-
-    def __getitem__(self, index):
-        return self.scans[index]
 
 
 def drift(trajectory, drive):
@@ -128,6 +113,36 @@ def test_a_part_that_cannot_be_joined_is_left_out_and_named(lap):
     with pytest.warns(BitlocWarning, match="breaks off at scan 2"):
         trajectory = bitloc.build(spliced(scans, slice(20), slice(130, 170)), preset="none").trajectory
     assert trajectory.stamps.min() > 1000 and drift(trajectory, drive) < 0.3
+
+
+def broken(drive, first, second):
+    """Two stretches with exact odometry, and the second far from where it belongs. Also the true poses."""
+    keyframes = select_keyframes(drive, drive.trajectory)
+    stretches = keyframes[first], keyframes[second]
+    parts, truth = np.repeat([0, 1], list(map(len, stretches))), poses_of([*stretches[0], *stretches[1]])
+    poses = np.where(parts[:, None, None], turned((0, 0, 110), (500, 0, 0)) @ truth, truth)
+    keyframes = [replace(k.still(), pose=pose) for k, pose in zip([*stretches[0], *stretches[1]], poses, strict=True)]
+    steps = [
+        Edge(n, n + 1, step, NOISE if parts[n] == parts[n + 1] else 1e4 * np.eye(6))
+        for n, step in enumerate(invert(poses[:-1]) @ poses[1:])
+    ]
+    return Chain(Trajectory(drive.stamps[[k.index for k in keyframes]], poses), keyframes, parts, steps), truth
+
+
+def test_parts_that_only_see_each_others_streets_are_joined():
+    drive = simulate("town", 33, length=290, loop=True, spacing=1.2, sensor=SpinningSensor(32, 600), skew=False)
+    lap = 100 + np.linalg.norm(drive.trajectory.poses[100:, :3, 3] - drive.trajectory.poses[0, :3, 3], axis=1).argmin()
+    chain, truth = broken(drive, slice(40), slice(lap - 40, lap - 10))
+    joined = close_loops(chain, survey(chain.keyframes[:40:4]).sensor, silent)
+    assert pose_difference(truth[0], truth[-1])[0] > 10 and pose_difference(joined.poses, truth)[0].max() < 0.3
+
+
+def test_one_deck_of_a_car_park_is_not_joined_to_another():
+    drive = simulate("car_park", 21020, spacing=2, sensor=SpinningSensor(32, 600), skew=False)
+    poses = drive.trajectory.poses
+    above = np.linalg.norm(poses[:, :3, 3] - poses[15, :3, 3] - (0, 0, 3), axis=1).argmin()
+    chain, _ = broken(drive, slice(15, 35), slice(above, above + 15))
+    assert not close_loops(chain, survey(chain.keyframes[:20]).sensor, silent).closures
 
 
 def test_a_tunnel_takes_its_length_from_the_wheels_and_says_so():

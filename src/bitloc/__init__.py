@@ -40,6 +40,7 @@ _HOMES = {
     "inspect": "report.inspection",
     "build": "mapping.build",
     "update": "mapping.update",
+    "run_study": "research.running",
     "run_demo": "demo",
 }
 __all__ = list(_HOMES)

@@ -30,10 +30,19 @@ class ViewBank:
     @classmethod
     def collect(cls, views: Iterable[tuple[np.ndarray, float, np.ndarray]]) -> "ViewBank":
         """From each view's levelled points, height above the ground and pose."""
-        packed = [((points.T / _UNIT_M).astype(np.int16), height, pose) for points, height, pose in views]
-        points, heights, poses = zip(*packed, strict=True)
-        starts = np.cumsum([0, *(view.shape[1] for view in points)])
-        return cls(np.ascontiguousarray(np.hstack(points)), starts, np.array(heights), np.array(poses))
+        # The bank is the largest thing in training. Byte arrays grow in place, where stacking would copy it whole.
+        axes, starts, heights, poses = [bytearray() for _ in range(3)], [0], [], []
+        for points, height, pose in views:
+            for axis, values in zip(axes, (points.T / _UNIT_M).astype(np.int16), strict=True):
+                axis.extend(values.tobytes())
+            starts.append(starts[-1] + len(points))
+            heights.append(height)
+            poses.append(pose)
+        while len(axes) > 1:
+            axes[0].extend(axes.pop(1))
+        return cls(
+            np.frombuffer(axes[0], np.int16).reshape(3, -1), np.array(starts), np.array(heights), np.array(poses)
+        )
 
     def __len__(self) -> int:
         return len(self.heights)

@@ -1,9 +1,10 @@
 """From drives, or from a map cloud, to a site."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,27 +14,20 @@ import numpy as np
 
 from bitloc.engine.devices import DEVICES, require_device
 from bitloc.errors import BitlocError
-from bitloc.geometry.scan import Scan, as_scan
-from bitloc.geometry.trajectory import Trajectory
-from bitloc.io.drives import Drive, as_drive
-from bitloc.io.maps import is_map_cloud, open_map
-from bitloc.io.poses import drive_poses
-from bitloc.io.scans import read_scan
+from bitloc.geometry.scan import Scan
+from bitloc.io.drives import as_drive
 from bitloc.learning.paper import team
 from bitloc.learning.paper.metrics import MetricsLog
 from bitloc.learning.paper.recipes import RECIPES
-from bitloc.mapping import sensors
 from bitloc.mapping.calibrate import find_look_alikes, spread_out, spread_over
-from bitloc.mapping.chain import Aids, follow
-from bitloc.mapping.from_cloud import from_cloud
+from bitloc.mapping.chain import Aids
 from bitloc.mapping.from_drives import checked_keyframes, from_drives
 from bitloc.mapping.groundwork import Groundwork
-from bitloc.mapping.journal import Journal, drive_marks, file_marks, open_journal
+from bitloc.mapping.journal import Journal, drive_marks, open_journal
 from bitloc.mapping.keyframes import Keyframe, keyframes_of
-from bitloc.mapping.loops import close_loops
 from bitloc.mapping.self_check import self_check
 from bitloc.mapping.skew import settle_skew
-from bitloc.mapping.survey import survey
+from bitloc.mapping.sources import File, Poses, Source, as_list, given_poses, is_map, of_map, worked_out
 from bitloc.progress import Progress, silent
 from bitloc.report.reports import add_site_report
 from bitloc.site import layout, storage
@@ -46,13 +40,10 @@ from bitloc.tracking.settings import Settings
 
 if TYPE_CHECKING:
     from bitloc.mapping.published import Plan
+    from bitloc.mapping.teaching import Syllabus
 
 PRESETS = ("fast", "none", *RECIPES)
 TRAINING_LOG = "training.csv"
-
-File = str | os.PathLike[str]
-Source = Drive | File
-Poses = Trajectory | File
 
 
 def build(
@@ -82,8 +73,8 @@ def build(
     # A published network is trained on the device. All else of its site is made, and runs, on the CPU.
     trains_on, device = device, "cpu" if plan else device
     folder = None if output is None or (plan and team.rank()) else Path(output)
-    sources, aids, trajectory = _as_list(source), Aids(odometry, imu, settings), None
-    bare = poses is None and any(isinstance(each, np.ndarray | Scan) or _is_map_file(each) for each in sources)
+    sources, aids, trajectory = as_list(source), Aids(odometry, imu, settings), None
+    bare = poses is None and any(map(is_map, sources))
     if not sources:
         raise BitlocError("Give at least one drive or map cloud to build from.")
     if sensor is not None and not bare:
@@ -97,22 +88,26 @@ def build(
         drives, keyframes = [] if bare else [as_drive(each) for each in sources], list[Keyframe]()
         labelled = plan.labels_of(drives) if plan else {}
         if bare:
-            journal, groundwork = _of_map(sources, sensor, journal, progress)
+            journal, groundwork = of_map(sources, sensor, journal, progress)
         else:
             journal = journal.given(*(mark for drive in drives for mark in drive_marks(drive)))
             if poses is None:
-                trajectory = _worked_out(drives, aids, journal, progress)
+                trajectory = worked_out(drives, aids, journal, progress)
                 keyframes = settle_skew(keyframes_of(drives[0], trajectory))
             else:
-                keyframes = checked_keyframes(drives, _given(drives, _as_list(poses)))
+                keyframes = checked_keyframes(drives, given_poses(drives, as_list(poses)))
             journal = journal.given(np.array([[*k.pose.flat, *k.velocity, k.index] for k in keyframes]))
             groundwork = from_drives(keyframes, preset == "none", journal, progress)
         gpu.result()
         journal = journal.given(steps, seed, device)
         published, log = None, MetricsLog(folder and folder / storage.WORK / TRAINING_LOG)
+        syllabus = cache(partial(_syllabus, groundwork, steps, seed, device, progress))
         if plan:
-            published = plan.teach(groundwork, keyframes, labelled, steps, seed, trains_on, journal, log, progress)
-        proposer = None if preset == "none" else _network(groundwork, steps, seed, device, journal, progress)
+            published = plan.teach(
+                groundwork, syllabus, keyframes, labelled, steps, seed, trains_on, journal, log, progress
+            )
+        proposer = None if preset == "none" else _network(groundwork, syllabus, steps, seed, device, journal, progress)
+        syllabus.cache_clear()
         site = replace(_finished(groundwork, proposer, published, seed, journal, progress), trajectory=trajectory)
         if folder:
             site.save(folder)
@@ -148,16 +143,8 @@ def _plan(
     from bitloc.mapping.published import Plan
 
     given, destination = (Path(path) if path else None for path in (teacher, save))
-    folders = [Path(folder) for folder in _as_list(labels or [])]
+    folders = [Path(folder) for folder in as_list(labels or [])]
     return Plan.checked(preset, RECIPES[preset], device, given, destination, os.fspath(weights or ""), folders)
-
-
-def _as_list(given: Any) -> list:
-    return list(given) if isinstance(given, list | tuple) else [given]
-
-
-def _is_map_file(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike) and is_map_cloud(source)
 
 
 def _get_gpu_ready(needed: bool) -> None:
@@ -167,67 +154,23 @@ def _get_gpu_ready(needed: bool) -> None:
         get_ready()
 
 
-def _of_map(sources: list, given: Any, journal: Journal, progress: Progress) -> tuple[Journal, Groundwork]:
-    """Several clouds are tiles of one map."""
-    sensor: sensors.Model | Scan | None = None
-    if isinstance(given, str | os.PathLike):
-        sensor = read_scan(given) if Path(given).suffix or Path(given).is_file() else sensors.named(str(given))
-    elif given is not None:
-        sensor = as_scan(given)
-    if all(isinstance(source, np.ndarray | Scan) for source in sources):
-        arrays = [points for source in sources if len(points := as_scan(source).points)]
-        chunks, count, marks = iter(arrays), sum(map(len, arrays)), arrays
-    elif all(map(_is_map_file, sources)):
-        clouds = [open_map(source) for source in sources]
-        chunks, count = (chunk for cloud in clouds for chunk in cloud.chunks()), sum(cloud.count for cloud in clouds)
-        marks = [np.array(str(file_marks(cloud.files))) for cloud in clouds]
-    else:
-        raise BitlocError(
-            "Give map clouds or drives, not both. Build from the map, then add a drive with `bitloc update`."
-        )
-    journal = journal.given(*marks, sensor.points if isinstance(sensor, Scan) else sensor)
-    return journal, from_cloud(chunks, count, sensor, journal, progress)
-
-
-def _given(drives: list[Drive], poses: list[Poses]) -> list[Trajectory]:
-    if len(drives) != len(poses):
-        raise BitlocError(
-            f"There are {len(drives)} drives and {len(poses)} sets of poses. Give --poses one for each drive."
-        )
-    return [drive_poses(drive, given) for drive, given in zip(drives, poses, strict=True)]
-
-
-def _worked_out(drives: list[Drive], aids: Aids, journal: Journal, progress: Progress) -> Trajectory:
-    if len(drives) != 1:
-        raise BitlocError("Without poses, build from one drive, then add each of the others with `bitloc update`.")
-
-    def make() -> dict[str, np.ndarray]:
-        chain = follow(drives[0], aids, progress)
-        chain = close_loops(chain, survey(chain.keyframes).sensor, progress)
-        groups = chain.joined()
-        return layout.trajectory_arrays(chain.only(groups == np.bincount(groups).argmax(), "the rest")[0])
-
-    files = [
-        Path(given)
-        for given in (aids.odometry, aids.imu)
-        if isinstance(given, str | os.PathLike) and Path(given).is_file()
-    ]
-    stored = journal.given(aids, file_marks(files)).stage(
-        "poses", make, lambda arrays: ({}, arrays), lambda _, arrays: arrays
-    )
-    return layout.trajectory_of(stored)
-
-
 def _network(
-    groundwork: Groundwork, steps: int | None, seed: int, device: str, journal: Journal, progress: Progress
-) -> Proposer:
+    groundwork: Groundwork, syllabus: "Callable[[], Syllabus]", steps: int | None, seed: int, device: str,
+    journal: Journal, progress: Progress,
+) -> Proposer:  # fmt: skip
     def make() -> Proposer:
         from bitloc.mapping.teaching import teach  # only now is torch worth its seconds and its memory
 
-        return teach(groundwork.renderer, groundwork.recorded, steps, seed, device, journal, progress)
+        return teach(groundwork.renderer, syllabus(), steps, seed, device, journal, progress)
 
     places = groundwork.renderer.places
     return journal.stage("network", make, layout.network_parts, partial(layout.proposer_of, places=places))
+
+
+def _syllabus(groundwork: Groundwork, steps: int | None, seed: int, device: str, progress: Progress) -> "Syllabus":
+    from bitloc.mapping.teaching import syllabus_for
+
+    return syllabus_for(groundwork.renderer, groundwork.recorded, steps, seed, device, progress)
 
 
 def _finished(

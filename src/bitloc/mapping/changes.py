@@ -8,10 +8,10 @@ from bitloc.geometry.poses import transform
 from bitloc.geometry.voxels import cell_numbers
 from bitloc.jit import FEW_THREADS, thread_map
 from bitloc.mapping.keyframes import Keyframe
+from bitloc.mapping.slabs import fit_in_slabs
 from bitloc.mapping.surfaces import Fusion, as_seen, ray_counts, with_coarse
 from bitloc.progress import Progress, tracked
 from bitloc.registration.bricks import brick_order
-from bitloc.registration.fitting import fit_surfels
 from bitloc.registration.rays import render
 from bitloc.registration.surface_map import Layer, SurfaceMap
 from bitloc.registration.surfels import centroids, surfels_under, traits
@@ -52,7 +52,7 @@ def revise(
         np.add.at(seen, surfels, 1.0)
         fusion.means.add(new)
     progress("Revising the map", 0, 1)
-    cells, surfels, seen = _merged(old, seen, *fusion.means.means())
+    cells, surfels, seen = _merged(old, seen, *fusion.take_means())
     ended, passed = ray_counts(Layer.from_cells(cells, surfels, voxel), [fusion.view(k) for k in keyframes])
     surfels = np.where(np.isnan(seen), as_seen(surfels, ended, passed), surfels)
     opacities = traits(surfels)[2]
@@ -77,7 +77,7 @@ def _merged(old: Layer, seen: np.ndarray, points: np.ndarray, weights: np.ndarra
     known = centroids(cells, old.surfels, old.voxel)
     blocks = cell_numbers(np.vstack([points, known]), 4 * old.voxel)
     nearby = (blocks[len(points) :] <= blocks[: len(points)].max()) & (seen > 0)
-    found, fitted, _ = fit_surfels(
+    found, fitted, _ = fit_in_slabs(
         np.vstack([points, known[nearby]]), np.append(weights, np.ones(nearby.sum())), old.voxel
     )
     cells = np.vstack([cells[seen > 0], found, cells[seen == 0]])

@@ -106,7 +106,8 @@ def _worth_using(
 
 
 def _with_unvisited(check: SelfCheck, old: SelfCheck, T_map_sensor: np.ndarray) -> SelfCheck:
-    unvisited = [s for s in old.weak_spots if not _near(np.array([s.position]), T_map_sensor[:, :3, 3], s.radius)[0]]
+    distances = _distances(np.reshape([spot.position for spot in old.weak_spots], (-1, 3)), T_map_sensor[:, :3, 3])
+    unvisited = [spot for spot, distance in zip(old.weak_spots, distances, strict=True) if distance >= spot.radius]
     return replace(check, weak_spots=(*check.weak_spots, *unvisited))
 
 
@@ -145,8 +146,12 @@ def _changed(finder: Finder, views: list[PosedView], T_old_new: np.ndarray) -> n
 
 
 def _near(positions: np.ndarray, others: np.ndarray, radius: float) -> np.ndarray:
-    """On the same storey."""
-    return KDTree(others * (1, 1, 3)).query(positions * (1, 1, 3), distance_upper_bound=radius)[0] < np.inf
+    return _distances(positions, others, radius) < np.inf
+
+
+def _distances(positions: np.ndarray, others: np.ndarray, most: float = np.inf) -> np.ndarray:
+    """To the nearest of the others, or infinite beyond `most`. Another storey is far away."""
+    return KDTree(others * (1, 1, 3)).query(positions * (1, 1, 3), distance_upper_bound=most)[0]
 
 
 def _with_new_places(

@@ -18,12 +18,13 @@ from bitloc.mapping.groundwork import Groundwork
 from bitloc.mapping.journal import Journal, Record
 from bitloc.mapping.keyframes import MAX_EXTENT_M
 from bitloc.mapping.sensors import HEIGHT_M, Model, assumed_survey
+from bitloc.mapping.slabs import fit_in_slabs
 from bitloc.mapping.standing import place_spacing
 from bitloc.mapping.surfaces import MARGIN_M, surfel_budget, voxel_within, with_coarse, without_holes
 from bitloc.mapping.views import Renderer
 from bitloc.progress import Progress
 from bitloc.registration.equations import RESIDUAL, TILT
-from bitloc.registration.fitting import VoxelMeans, fit_surfels
+from bitloc.registration.fitting import VoxelMeans
 from bitloc.registration.icp import FLAT_TILT, match
 from bitloc.registration.surface_map import Layer, SurfaceMap
 from bitloc.registration.surfels import centroids, traits, with_opacities
@@ -70,15 +71,17 @@ def from_cloud(
 def _shape(chunks: Iterator[np.ndarray], count: int, progress: Progress) -> _Shaped:
     origin, means, sample = _gather(chunks, count, progress)
     progress("Fitting surfaces", 0, 1)
-    points, weights = means.means()
+    (points, weights), finest = means.means(), 1.75 * means.voxel
+    del means  # its table is twice the size of the points
     crowd = cell_numbers(points, 10.0)
     among_others = np.bincount(crowd)[crowd] >= 8  # a stray return would stretch the index for nothing
     points, weights = points[among_others], weights[among_others]
+    del crowd
     if len(points) < _FEWEST_POINTS:
         raise BitlocError(f"The map has under {_FEWEST_POINTS} points that lie together. Give a whole map, in metres.")
     _check_extent(np.ptp(points, axis=0).max())
 
-    least = voxel_within(points, 1.75 * means.voxel, len(points) / _POINTS_A_SURFEL)
+    least = voxel_within(points, finest, len(points) / _POINTS_A_SURFEL)
     turn = levelling_rotation(find_up(_rough(points - points.min(axis=0), max(least, 0.4))[0]))
     points = points @ turn.T
     T_local_origin = make_pose(turn, MARGIN_M - points.min(axis=0))
@@ -91,7 +94,7 @@ def _shape(chunks: Iterator[np.ndarray], count: int, progress: Progress) -> _Sha
     voxel, apart = voxel_within(points, max(least, scale / 63), surfel_budget(route_m)), np.zeros(len(points), bool)
     apart[thin(points, scale / 8, 0.0, np.inf, len(points))[::4]] = True
     voxel, holes = without_holes(points[~apart], points[apart], voxel, scale / 28)
-    cells, surfels, weights = fit_surfels(points, weights, voxel)
+    cells, surfels, weights = fit_in_slabs(points, weights, voxel)
     surfaces = with_coarse(cells, _with_likely_opacities(cells, surfels, weights, voxel), weights, voxel, scale)
     matches = match(surfaces.fine.grid, sample, np.zeros(len(sample)), T_local_origin, np.zeros(0))
     blur = float(np.median(np.append(abs(matches[RESIDUAL, matches[TILT] < FLAT_TILT]), 0.0)))
@@ -132,7 +135,7 @@ def _check_extent(extent: float) -> None:
 
 
 def _rough(points: np.ndarray, voxel: float) -> tuple[Layer, np.ndarray]:
-    cells, surfels, counts = fit_surfels(points, np.ones(len(points)), voxel)
+    cells, surfels, counts = fit_in_slabs(points, np.ones(len(points)), voxel)
     return Layer.from_cells(cells, _with_likely_opacities(cells, surfels, counts, voxel), voxel), counts
 
 

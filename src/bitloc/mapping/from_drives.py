@@ -9,7 +9,7 @@ from bitloc.errors import BitlocError
 from bitloc.geometry.poses import invert
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.drives import Drive
-from bitloc.jit import FEW_THREADS, core_count, side_by_side, thread_map
+from bitloc.jit import FEW_THREADS, thread_map
 from bitloc.mapping.calibrate import measure_fit
 from bitloc.mapping.groundwork import Groundwork
 from bitloc.mapping.journal import Journal
@@ -85,14 +85,13 @@ def _fuse(
     if not views:
         raise BitlocError("The scans hold too few points to make a map of.")
     voxel = fusion.finest_voxel(_views(fusion, held_out[:: len(held_out) // 12 + 1]))
-    fit_trial = partial(fit_map, *fusion.means.means(), voxel, views, fusion.sensor.scale)
-    if map_only:
-        trial = full = fit_trial()
-    else:
+    trial = full = fit_map(
+        *(fusion.take_means() if map_only else fusion.means.means()), voxel, views, fusion.sensor.scale
+    )
+    if not map_only:
         for points in thread_map(fusion.prepare, held_out, FEW_THREADS):
             fusion.means.add(points)
-        fit_full = partial(fit_map, *fusion.means.means(), voxel, views + _views(fusion, held_out), fusion.sensor.scale)
-        trial, full = side_by_side(fit_trial, fit_full, core_count())
+        full = fit_map(*fusion.take_means(), voxel, views + _views(fusion, held_out), fusion.sensor.scale)
     progress("Fitting surfaces", 1, 1)
     return trial, full
 

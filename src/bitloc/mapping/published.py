@@ -1,6 +1,6 @@
 """Giving a map one of the published networks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from bitloc.learning.paper.trainer import Course, device_of, train
 from bitloc.mapping.groundwork import Groundwork
 from bitloc.mapping.journal import Journal, file_marks
 from bitloc.mapping.keyframes import Keyframe
-from bitloc.mapping.teaching import sampler_for
+from bitloc.mapping.teaching import Syllabus
 from bitloc.progress import Progress, tracked
 from bitloc.registration.surfels import traits
 from bitloc.site.diffusion_proposer import DiffusionProposer
@@ -53,16 +53,9 @@ class Plan:
             raise BitlocError(f"The preset {name} learns from no teacher. Leave the teacher's options out.")
         if teacher and trains_one:
             raise BitlocError("A teacher that is given is not trained again. Leave out the options for training one.")
-        if teacher_weights and recipe.size != FULL:
-            raise BitlocError("DINOv2's weights fit only the full-size teacher. Use a preset without -small.")
         if save_teacher:
             teacher_file.check_destination(save_teacher)
-        device_of(device)
-        dinov2 = None
-        if teacher_weights:
-            from bitloc.learning.paper.dinov2 import find_weights
-
-            dinov2 = find_weights(teacher_weights)
+        dinov2 = starting_weights(teacher_weights, recipe, device)
         given = Teacher.load(teacher, recipe) if teacher else None
         return cls(name, recipe, given, save_teacher, dinov2, labels, file_marks(filter(None, (teacher, dinov2))))
 
@@ -75,17 +68,17 @@ class Plan:
         return {id(drive): Labels(folder, drive) for drive, folder in zip(drives, self.labels, strict=False)}
 
     def teach(
-        self, groundwork: Groundwork, keyframes: list[Keyframe], labels: dict[int, Labels], steps: int | None,
-        seed: int, device: str, journal: Journal, log: MetricsLog, progress: Progress,
+        self, groundwork: Groundwork, syllabus: Callable[[], Syllabus], keyframes: list[Keyframe],
+        labels: dict[int, Labels], steps: int | None, seed: int, device: str, journal: Journal, log: MetricsLog,
+        progress: Progress,
     ) -> DiffusionProposer:  # fmt: skip
+        """The syllabus is asked for only once the teacher is known to be this site's."""
         recipe, teacher, places = self.recipe, self.teacher, groundwork.renderer.places
         bounds = np.percentile(transform(groundwork.T_map_local, places.positions), (0, 100), axis=0)
         if teacher:
             teacher.require_site(bounds)
         static = labelled_cells(groundwork, keyframes, labels, progress) if labels else persistent_cells(groundwork)
-        lessons = view_lessons(
-            groundwork, recipe.size, static, steps, seed, progress, teacher.grid if teacher else None
-        )
+        lessons = view_lessons(syllabus(), recipe.size, static, teacher.grid if teacher else None)
         course = Course(lessons, log, progress, steps, device)
         journal = journal.given(self.marks, [file_marks(each.files) for each in labels.values()])
 
@@ -103,17 +96,23 @@ class Plan:
         return DiffusionProposer(lessons.grid, lessons.code, export(model), places)
 
 
-def view_lessons(
-    groundwork: Groundwork, size: Size, static: StaticCells, steps: int | None, seed: int, progress: Progress,
-    grid: RangeGrid | None = None,
-) -> ViewLessons:  # fmt: skip
-    sampler, chances = sampler_for(groundwork.renderer, groundwork.recorded, steps, seed, "cpu", progress)
-    bank, sensor = sampler.bank, groundwork.renderer.survey.sensor
-    grid = grid or RangeGrid.fitted(
-        *size.image, np.hstack([bank.cloud(n) for n in range(0, len(bank), len(bank) // 100 + 1)])
-    )
-    lifts = (bank.heights - sensor.height).clip(-sensor.height_spread, sensor.height_spread)
-    return ViewLessons(sampler, chances, grid, static, lifts)
+def starting_weights(name: str, recipe: Recipe, device: str) -> Path | None:
+    """DINOv2's file, if one is named. The device is checked first, since finding the file may mean fetching it."""
+    if name and recipe.size != FULL:
+        raise BitlocError("DINOv2's weights fit only the full-size teacher. Use a preset without -small.")
+    device_of(device)
+    if not name:
+        return None
+    from bitloc.learning.paper.dinov2 import find_weights
+
+    return find_weights(name)
+
+
+def view_lessons(syllabus: Syllabus, size: Size, static: StaticCells, grid: RangeGrid | None = None) -> ViewLessons:
+    bank = syllabus.sampler.bank
+    some = range(0, len(bank), len(bank) // 100 + 1)
+    grid = grid or RangeGrid.fitted(*size.image, np.hstack([bank.cloud(n) for n in some]))
+    return ViewLessons(syllabus.sampler, syllabus.chances, grid, static, syllabus.lifts)
 
 
 def persistent_cells(groundwork: Groundwork) -> StaticCells:

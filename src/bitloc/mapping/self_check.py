@@ -30,17 +30,11 @@ class Trial:
 
 def self_check(finder: Finder, groundwork: Groundwork, places: np.ndarray, seed: int, progress: Progress) -> SelfCheck:
     """Try the held-out scans, and fresh views of some of those places, on the trial map."""
-    finder, renderer, held_out = (
-        replace(
-            finder, surfaces=groundwork.trial_surfaces, terrain=finder.terrain and Terrain.of(groundwork.trial_surfaces)
-        ),
-        groundwork.renderer,
-        groundwork.held_out,
-    )
-    T_local_map, total = (
-        invert(groundwork.T_map_local),
-        len(held_out) + max(60, len(places) // 10 * bool(finder.proposer)),
-    )
+    surfaces, renderer, held_out = groundwork.trial_surfaces, groundwork.renderer, groundwork.held_out
+    if surfaces is not finder.surfaces:
+        finder = replace(finder, surfaces=surfaces, terrain=finder.terrain and Terrain.of(surfaces))
+    T_local_map = invert(groundwork.T_map_local)
+    total = len(held_out) + max(60, len(places) // 10 * bool(finder.proposer))
 
     def trial(index: int) -> Trial:
         if index < len(held_out):

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
+from bitloc.geometry.polar import PolarGrid
 from bitloc.geometry.scan import Scan
 from bitloc.jit import FEW_THREADS, thread_map
 from bitloc.learning import trainer
@@ -21,13 +23,22 @@ from bitloc.site.proposer import Proposer
 _RECORDED_SHARE = 0.25  # of the samples; recorded views keep the network used to the real sensor
 
 
+class Syllabus(NamedTuple):
+    """The views to learn from."""
+
+    sampler: Sampler
+    chances: np.ndarray
+    """Of drawing each."""
+    lifts: np.ndarray
+    """How far above its pose each was taken."""
+
+
 def teach(
-    renderer: Renderer, recorded: list[PosedView], steps: int | None, seed: int, device: str, journal: Journal,
+    renderer: Renderer, syllabus: Syllabus, steps: int | None, seed: int, device: str, journal: Journal,
     progress: Progress,
 ) -> Proposer:  # fmt: skip
-    """Render views of every place and train on them. The effort follows the site, up to `steps`."""
-    places, steps = renderer.places, _planned_steps(renderer, steps)
-    sampler, chances = sampler_for(renderer, recorded, steps, seed, device, progress)
+    """The effort follows the site, up to `steps`."""
+    places, steps, (sampler, chances, _) = renderer.places, _planned_steps(renderer, steps), syllabus
     lesson = sampler, chances, places.positions, places.spacing, steps, seed, progress
     if device == "cpu":
         network = trainer.train(*lesson, journal)
@@ -38,14 +49,13 @@ def teach(
     return Proposer(sampler.grid, export(network), network.log_temperature.exp().item(), places)
 
 
-def sampler_for(
+def syllabus_for(
     renderer: Renderer, recorded: list[PosedView], steps: int | None, seed: int, device: str, progress: Progress
-) -> tuple[Sampler, np.ndarray]:
-    """Over views of every place, and the chance of drawing each."""
+) -> Syllabus:
+    """The recorded views, and rendered ones of every place."""
     count, looks = len(renderer.places.positions), _looks(renderer)
     renders = min(int(max(2 * count * looks**1.3, 2500 * looks**0.6)), max(count, 8 * _planned_steps(renderer, steps)))
-    bank, chances = _bank(renderer, np.arange(renders) % count, recorded, seed, device, progress)
-    return Sampler(bank, bank.fit_grid(), renderer.places.spacing / 2, renderer.survey.sensor.all_round), chances
+    return _syllabus(renderer, np.arange(renders) % count, recorded, None, seed, device, progress)
 
 
 def teach_again(
@@ -58,8 +68,7 @@ def teach_again(
     # Views of other places keep the taught ones from answering for those too.
     others = np.random.default_rng(seed).permutation(np.flatnonzero(~taught))[: count // 8]
     chosen = np.append(np.resize(np.flatnonzero(taught), int(max(count * looks**1.3, 400))), others)
-    bank, chances = _bank(renderer, chosen, recorded, seed, "cpu", progress)
-    sampler = Sampler(bank, proposer.grid, places.spacing / 2, renderer.survey.sensor.all_round)
+    sampler, chances, _ = _syllabus(renderer, chosen, recorded, proposer.grid, seed, "cpu", progress)
     lesson = sampler, chances, places.positions, places.spacing, steps, seed, progress
     return replace(proposer, graph=tune(proposer.graph, proposer.temperature, taught, *lesson), places=places)
 
@@ -79,17 +88,23 @@ def _at_most(limit: int | None, planned: float) -> int:
     return int(planned) if limit is None else min(limit, int(planned))
 
 
-def _bank(
-    renderer: Renderer, places: np.ndarray, recorded: list[PosedView], seed: int, device: str, progress: Progress
-) -> tuple[ViewBank, np.ndarray]:
-    """The recorded views and a rendered one for each of `places`, and the chance of drawing each."""
-    rendered = (_render_on_cpu if device == "cpu" else _render_on_gpu)(renderer, places, seed)
-    bank = ViewBank.collect(
-        (posed.view.points, posed.view.height, posed.view.lifted(posed.T_local_level, -1))
-        for posed in chain(recorded, tracked(rendered, len(places), "Rendering views", progress))
-    )
+def _syllabus(
+    renderer: Renderer, places: np.ndarray, recorded: list[PosedView], grid: PolarGrid | None, seed: int, device: str,
+    progress: Progress,
+) -> Syllabus:  # fmt: skip
+    """The recorded views and a rendered one for each of `places`. With no grid, one is fitted to them."""
+    rendered, lifts = (_render_on_cpu if device == "cpu" else _render_on_gpu)(renderer, places, seed), []
+
+    def entry(posed: PosedView) -> tuple[np.ndarray, float, np.ndarray]:
+        view = posed.view
+        lifts.append(view.lift)
+        return view.points, view.height, view.lifted(posed.T_local_level, -1)
+
+    bank = ViewBank.collect(map(entry, chain(recorded, tracked(rendered, len(places), "Rendering views", progress))))
     share = min(_RECORDED_SHARE, 4 * len(recorded) / len(bank))
-    return bank, np.repeat([share / max(len(recorded), 1), (1 - share) / len(places)], [len(recorded), len(places)])
+    chances = np.repeat([share / max(len(recorded), 1), (1 - share) / len(places)], [len(recorded), len(places)])
+    sampler = Sampler(bank, grid or bank.fit_grid(), renderer.places.spacing / 2, renderer.survey.sensor.all_round)
+    return Syllabus(sampler, chances, np.array(lifts))
 
 
 def _render_on_cpu(renderer: Renderer, places: np.ndarray, seed: int) -> Iterator[PosedView]:

@@ -7,12 +7,13 @@ import numpy as np
 from bitloc.errors import BitlocError
 from bitloc.io.drives import as_drive
 from bitloc.io.poses import drive_poses
-from bitloc.mapping.build import File, Poses, Source, check_training, require_training
+from bitloc.mapping.build import check_training, require_training
 from bitloc.mapping.chain import Aids, follow
 from bitloc.mapping.folding import Update, fold_in
 from bitloc.mapping.from_drives import checked_keyframes
 from bitloc.mapping.loops import close_loops
 from bitloc.mapping.placing import place
+from bitloc.mapping.sources import File, Poses, Source
 from bitloc.mapping.survey import Survey, survey
 from bitloc.progress import Progress, silent
 from bitloc.report.reports import add_site_report

@@ -18,6 +18,7 @@ from bitloc.mapping.groundwork import Groundwork
 from bitloc.mapping.journal import Journal, drive_marks, file_marks
 from bitloc.mapping.keyframes import poses_of, select_keyframes
 from bitloc.mapping.published import persistent_cells, view_lessons
+from bitloc.mapping.teaching import syllabus_for
 from bitloc.progress import Progress
 from bitloc.research.protocols import Protocol, ScanLessons, Sequence
 
@@ -61,7 +62,8 @@ def of_drives(
     keyframes = checked_keyframes(*zip(*train, strict=True))
     marks = [poses_of(keyframes), *(mark for drive, _ in train for mark in drive_marks(drive))]
     groundwork = from_drives(keyframes, False, journal.given(*marks), progress)
-    lessons = view_lessons(groundwork, size, persistent_cells(groundwork), None, 0, progress)
+    syllabus = syllabus_for(groundwork.renderer, groundwork.recorded, None, 0, "cpu", progress)
+    lessons = view_lessons(syllabus, size, persistent_cells(groundwork))
     return Material(
         lessons, {name: _trial(name, posed, groundwork, lessons.grid) for name, posed in tests.items()}, marks
     )

@@ -1,6 +1,5 @@
 """Training and scoring many models on the same material. Whatever was trained is kept, and never trained again."""
 
-import csv
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,7 +8,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock, Timeout
 
 from bitloc.errors import BitlocError
@@ -107,22 +105,3 @@ def ablations(base: Recipe) -> dict[str, Recipe]:
         "never stopped": Auxiliary(stop=1.0),
     }
     return {name: replace(base, auxiliary=auxiliary) for name, auxiliary in choices.items()}
-
-
-def summary(rows: list[dict[str, Any]]) -> str:
-    """For each model: the mean over drives, then its mean and deviation over seeds."""
-    lines = [f"{'Model':<36}{'Position, m':>18}{'Angle, deg':>18}"]
-    for name in dict.fromkeys(row["model"] for row in rows):
-        mine = [row for row in rows if row["model"] == name]
-        seeds = len({row["seed"] for row in mine})
-        means = np.array([(row["position_m"], row["angle_deg"]) for row in mine]).reshape(seeds, -1, 2).mean(axis=1)
-        cells = (f"{x.mean():.2f}" + (f" +- {x.std(ddof=1):.2f}" if seeds > 1 else "") for x in means.T)
-        lines.append(f"{name:<36}" + "".join(f"{cell:>18}" for cell in cells))
-    return "\n".join(lines)
-
-
-def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as stream:
-        writer = csv.DictWriter(stream, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
