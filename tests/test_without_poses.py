@@ -129,7 +129,7 @@ def broken(drive, first, second):
     return Chain(Trajectory(drive.stamps[[k.index for k in keyframes]], poses), keyframes, parts, steps), truth
 
 
-def test_parts_that_only_see_each_others_streets_are_joined():
+def test_parts_whose_routes_never_touch_are_joined_by_what_both_saw():
     drive = simulate("town", 33, length=290, loop=True, spacing=1.2, sensor=SpinningSensor(32, 600), skew=False)
     lap = 100 + np.linalg.norm(drive.trajectory.poses[100:, :3, 3] - drive.trajectory.poses[0, :3, 3], axis=1).argmin()
     chain, truth = broken(drive, slice(40), slice(lap - 40, lap - 10))

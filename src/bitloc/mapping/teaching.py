@@ -20,6 +20,7 @@ from bitloc.mapping.views import Renderer
 from bitloc.progress import Progress, tracked
 from bitloc.site.proposer import Proposer
 
+_SMALL_SITE_PLACES = 700
 _RECORDED_SHARE = 0.25  # of the samples; recorded views keep the network used to the real sensor
 
 
@@ -54,7 +55,8 @@ def syllabus_for(
 ) -> Syllabus:
     """The recorded views, and rendered ones of every place."""
     count, looks = len(renderer.places.positions), _looks(renderer)
-    renders = min(int(max(2 * count * looks**1.3, 2500 * looks**0.6)), max(count, 8 * _planned_steps(renderer, steps)))
+    planned = max(2 * count * looks**1.3, 2500 * _least_effort(renderer))
+    renders = min(int(planned), max(count, 8 * _planned_steps(renderer, steps)))
     return _syllabus(renderer, np.arange(renders) % count, recorded, None, seed, device, progress)
 
 
@@ -79,9 +81,15 @@ def _looks(renderer: Renderer) -> float:
     return 1.0 if sensor.all_round else min(6.0, 360 / sensor.azimuth_deg)
 
 
+def _least_effort(renderer: Renderer) -> float:
+    """What the encoder needs, as a multiple of the usual. Only on a very small site does less serve."""
+    smallness = np.clip(np.sqrt(len(renderer.places.positions) / _SMALL_SITE_PLACES), 0.6, 1.0)
+    return float(smallness * _looks(renderer) ** 0.6)
+
+
 def _planned_steps(renderer: Renderer, limit: int | None) -> int:
-    looks = _looks(renderer)
-    return _at_most(limit, max(1000 * looks**0.6, 0.7 * len(renderer.places.positions) * looks))
+    by_size = 0.7 * len(renderer.places.positions) * _looks(renderer)
+    return _at_most(limit, max(1000 * _least_effort(renderer), by_size))
 
 
 def _at_most(limit: int | None, planned: float) -> int:
