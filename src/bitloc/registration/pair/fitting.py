@@ -12,6 +12,7 @@ from bitloc.registration.equations import DISTANCE, NO_MATCH, RESIDUAL
 from bitloc.registration.pair import repeats
 from bitloc.registration.pair.cloud import Cloud, PlaneProblem
 from bitloc.registration.pair.outlines import Outline, OutlinedProblem, find_outlines
+from bitloc.registration.pair.patches import is_leafy
 from bitloc.registration.pair.prior import Prior
 from bitloc.registration.pair.sight import seen_empty
 from bitloc.registration.refine import MIN_MATCHES, Alignment, agreement, refine
@@ -152,6 +153,8 @@ class Pair:
         # Two rings, one on the ground and one on a rail, make planes that travel with the sensor and just pass the
         # test. In a dense scan, a translation that is barely seen must therefore also have something standing out.
         barely = not weak and alignment.diagnosis.ratios[:3].min() < FIRM and self.source.spacing < _DENSE_M
+        if not (weak or barely) and is_leafy(alignment.matches):  # its outlines would be those same leaves
+            return Fit(self, alignment)
         planes = self.planes.without_rough(caution=FIRM / SEEN if barely else 1.0)
         flat = refine(planes, alignment.pose, prior, self.widths[2:], [len(planes.points)] * 2)
         outlines = find_outlines(self.source, self.target, alignment.pose, flat.slides)

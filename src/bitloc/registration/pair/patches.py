@@ -12,7 +12,7 @@ from bitloc.geometry.planes import scatter
 from bitloc.geometry.small import ZERO, Vector, dot, eigen, plus, put_row, row_at, scaled, unit
 from bitloc.geometry.voxels import scrambled
 from bitloc.jit import inline, kernel
-from bitloc.registration.equations import lever_of, moving_frame, put_match, room_for_matches
+from bitloc.registration.equations import NO_MATCH, RESIDUAL, TILT, lever_of, moving_frame, put_match, room_for_matches
 from bitloc.registration.pair.cells import LEVELS, Cells, block_key, gather, nearest_centroid
 
 MATCH_M = 1.0
@@ -26,6 +26,7 @@ _ROUGH_TILT, _ROUGHEST = 0.035, 0.6
 LEAST_ROUGH_TILT = _ROUGH_TILT / 16
 _LEAST_NOISE_M, _MOST_NOISE_M = 0.012, 0.1  # no real surface is flatter, and a curved one must still pass
 _PROBES = 128
+_LEAFY = 0.15
 
 # A patch is a float32 row: normal, mean, and the variance of the normal, or one of these in its place.
 _MEAN, _TILT, _SURFACE, _NAME = 3, 6, 7, 10
@@ -41,6 +42,12 @@ def new_cache() -> tuple[np.ndarray, np.ndarray]:
 def new_memory(count: int) -> tuple[np.ndarray, np.ndarray]:
     """For each point, the block that it was last in, and the patch, surface point and name that it found there."""
     return np.zeros(count, np.int64), np.empty((count, _NAME + 1), np.float32)
+
+
+def is_leafy(matches: np.ndarray) -> bool:
+    """Whether many of them rest on rough patches."""
+    tilts = matches[TILT, matches[RESIDUAL] < NO_MATCH]
+    return bool((tilts > LEAST_ROUGH_TILT).sum() > _LEAFY * len(tilts))
 
 
 @kernel

@@ -34,7 +34,9 @@ def search(
 
     corners = corner_starts(mine, theirs)
     starts = best([*corners, *heading_starts(pair.source, mine, pair.target, theirs, 6)], _APPROACHED, 0.7)
-    starts = best([pair.rough(start).pose for start in [corners[0], *starts]], _FITTED, 0.3)
+    landed = [pair.rough(start) for start in [corners[0], *starts]]
+    # One that is weak may yet slide to where the prior allows it.
+    starts = best([each.pose for each in landed if len(each.slides) or prior.allows(each.pose)], _FITTED, 0.3)
 
     fits = [first]
     for start in starts:
