@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from bitloc.geometry.small import Matrix, Vector, eigen
+from bitloc.geometry.small import Matrix, Vector, dot, eigen, put_row, row_at
 from bitloc.jit import inline, kernel
 
 _TRIALS = 96
 _SAMPLE = 384
+_DRAWS = 8
 
 
 @inline
@@ -89,7 +90,8 @@ def dominant_plane(
         if score > best_score:
             best, best_score = (float(nx), float(ny), float(nz), float(d)), score
         trials += 1
-        if trials == 4 * _TRIALS:
+        # Three points of a plane with this support have been drawn, many times over.
+        if trials == 4 * _TRIALS or (trials >= _TRIALS // 3 and trials * (best_score / count) ** 3 > _DRAWS):
             break
     if best_score == 0:
         return 0.0, 0.0, 1.0, 0.0, 0
@@ -97,13 +99,24 @@ def dominant_plane(
     for _ in range(2):
         sums = np.zeros(10)
         for m in range(min(len(points), 3 * _SAMPLE)):
-            if abs(px * points[m, 0] + py * points[m, 1] + pz * points[m, 2] + distance) < band:
-                add_moments(sums, points[m, 0], points[m, 1], points[m, 2], 1.0)
+            x, y, z = row_at(points, m, 0)
+            add_moments(sums, x, y, z, np.float64(abs(px * x + py * y + pz * z + distance) < band))
         px, py, pz, _thickness, width = fit_plane(sums)
         distance = -(px * sums[1] + py * sums[2] + pz * sums[3]) / sums[0]
         if distance < 0:
             px, py, pz, distance = -px, -py, -pz, -distance
     return px, py, pz, distance, int(best_score) if width > 2.5 * band and z_low <= pz <= z_high else 0
+
+
+@kernel
+def _below(points: np.ndarray, sine: float) -> np.ndarray:
+    """Those under an elevation."""
+    low, count = np.empty((len(points), 3)), 0
+    for p in range(len(points)):
+        point = row_at(points, p, 0)
+        put_row(low, count, 0, point)
+        count += point[2] < sine * math.sqrt(dot(point, point))
+    return low[:count]
 
 
 def find_up(points: np.ndarray, max_tilt: float, band: float) -> tuple[np.ndarray, float | None]:
@@ -112,9 +125,9 @@ def find_up(points: np.ndarray, max_tilt: float, band: float) -> tuple[np.ndarra
     Without ground, walls are taken as upright: two give the direction, and one gives the tilt towards it.
     """
     lean = math.sin(max_tilt)
-    ranges = np.sqrt(np.einsum("ij,ij->i", points[: 4 * _SAMPLE], points[: 4 * _SAMPLE]))
-    low = points[: 4 * _SAMPLE][points[: 4 * _SAMPLE, 2] < 0.5 * lean * ranges]
-    *normal, height, support = dominant_plane(low, math.cos(max_tilt), 2.0, band, True)
+    *normal, height, support = dominant_plane(
+        _below(points[: 4 * _SAMPLE], 0.5 * lean), math.cos(max_tilt), 2.0, band, True
+    )
     if support >= 12:
         return np.array(normal), height
     up, walls = np.array([0.0, 0.0, 1.0]), []

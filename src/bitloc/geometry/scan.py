@@ -24,16 +24,13 @@ class Scan:
 
     def __post_init__(self) -> None:
         points = as_points(self.points)
-        with np.errstate(invalid="ignore", over="ignore"):
-            size = np.einsum("ij,ij->i", points, points)
-        valid = (size > 0) & (size < np.inf)
-        keep = slice(None) if valid.all() else valid
+        keep = _valid(points)
         object.__setattr__(self, "points", points[keep])
         for name, dtype in (("intensity", np.float32), ("times", np.float64)):
             if getattr(self, name) is not None:
                 values = _as_array(name, getattr(self, name), dtype)
-                if values.shape != valid.shape:
-                    raise BitlocError(f"A scan's {name} must have shape {valid.shape}, not {values.shape}.")
+                if values.shape != (len(points),):
+                    raise BitlocError(f"A scan's {name} must have shape {(len(points),)}, not {values.shape}.")
                 object.__setattr__(self, name, values[keep])
 
     @classmethod
@@ -59,6 +56,14 @@ def as_points(scan: Scan | np.ndarray) -> np.ndarray:
     if points.ndim != 2 or points.shape[1] != 3:
         raise BitlocError(f"A scan's points must have shape (N, 3), not {points.shape}. Pass only x, y and z.")
     return points
+
+
+def _valid(points: np.ndarray) -> np.ndarray | slice:
+    with np.errstate(invalid="ignore", over="ignore"):
+        if np.einsum("i,i", points.ravel(), points.ravel()) < np.inf and points[points[:, 0] == 0].any(axis=1).all():
+            return slice(None)  # the usual case, in a third of the time
+        size = np.einsum("ij,ij->i", points, points)
+    return (size > 0) & (size < np.inf)
 
 
 def _as_array(name: str, values: np.ndarray, dtype: type) -> np.ndarray:

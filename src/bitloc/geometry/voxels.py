@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from bitloc.jit import inline, kernel
+from bitloc.jit import inline, kernel, popcount
 
 _HALF_SPAN = 1 << 20  # keys hold 21 bits an axis
+_BATCH = 256
 
 
 @inline
@@ -38,12 +39,12 @@ def scrambled(key: int) -> int:
 
 
 @inline
-def find_slot(table: np.ndarray, key: int) -> int:
+def find_slot(table: np.ndarray, key: int) -> np.uint64:
     """Where `key` is in an open-addressed table, or the free slot (holding 0) where it belongs."""
-    mask = len(table) - 1
-    slot = scrambled(key) & mask
-    while table[slot] != key and table[slot] != 0:
-        slot = (slot + 1) & mask
+    mask = np.uint64(len(table) - 1)
+    slot = np.uint64(scrambled(key)) & mask
+    while popcount(np.uint64(table[slot] ^ key)) * popcount(np.uint64(table[slot])):  # one branch, and seldom taken
+        slot = (slot + np.uint64(1)) & mask
     return slot
 
 
@@ -75,7 +76,8 @@ def spread_index(step: int, looked: int, count: int) -> int:
     """The `step`th of `looked` indices spread over `count`. A fixed stride would pick the same few beams of a scan."""
     if looked == count:
         return step
-    return min(int((step + (step * 0.6180339887) % 1.0) * (count / looked)), count - 1)
+    turns = step * 0.6180339887
+    return min(int((step + turns - np.floor(turns)) * (count / looked)), count - 1)
 
 
 @kernel
@@ -88,20 +90,28 @@ def thin(points: np.ndarray, voxel: float, min_range: float, max_range: float, l
     looked = min(count, look_at)
     table = np.zeros(table_size(looked), np.int64)
     found = np.empty(looked, np.int64)
-    kept = 0
-    for step in range(looked):
-        i = spread_index(step, looked, count)
-        x, y, z = points[i, 0], points[i, 1], points[i, 2]
-        if min_range**2 <= x * x + y * y + z * z <= max_range**2:
-            key = voxel_key(x, y, z, 1.0 / voxel)
-            slot = find_slot(table, key)
-            found[kept] = i
-            kept += table[slot] == 0
-            table[slot] = key
+    keys, indices, kept = np.empty(_BATCH, np.int64), np.empty(_BATCH, np.uint64), np.uint64(0)
+    coordinates = np.empty((3, _BATCH))
+    for first in range(0, looked, _BATCH):  # short loops, so that arithmetic runs in vectors and loads overlap
+        size = min(_BATCH, looked - first)
+        for n in range(size):
+            indices[n] = spread_index(first + n, looked, count)
+        for n in range(size):
+            i = indices[n]
+            coordinates[0, n], coordinates[1, n], coordinates[2, n] = points[i, 0], points[i, 1], points[i, 2]
+        for n in range(size):
+            x, y, z = coordinates[0, n], coordinates[1, n], coordinates[2, n]
+            square = x * x + y * y + z * z
+            keys[n] = voxel_key(x, y, z, 1.0 / voxel) if (min_range**2 <= square) & (square <= max_range**2) else 0
+        for n in range(size):
+            slot = find_slot(table, keys[n])
+            found[kept] = indices[n]
+            kept += np.uint64(table[slot] != keys[n])
+            table[slot] = keys[n]
     scattered = np.empty(kept, np.int64)
-    stride, at = _scattering_stride(kept), 0
-    for step in range(kept):
-        scattered[step] = found[at]
+    stride, at = _scattering_stride(len(scattered)), 0
+    for step in range(len(scattered)):
+        scattered[step] = found[np.uint64(at)]
         at += stride
-        at -= kept if at >= kept else 0
+        at -= len(scattered) if at >= len(scattered) else 0
     return scattered

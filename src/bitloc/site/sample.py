@@ -46,20 +46,22 @@ class Sample:
 @kernel
 def _classify(points: np.ndarray, height: float, cell: float, clearance: float) -> np.ndarray:
     """Ground lies near the levelling plane. Upright points share their column with others well above or below."""
-    kinds, slots = np.empty(len(points), np.uint8), np.empty(len(points), np.int64)
-    table = np.zeros(table_size(len(points)), np.int64)
+    kinds, slots = np.empty(len(points), np.uint8), np.empty(len(points), np.uint64)
+    table, raised, count = np.zeros(table_size(len(points)), np.int64), np.empty(len(points), np.uint32), 0
     low, high = np.empty(len(table), np.float32), np.empty(len(table), np.float32)
     for p in range(len(points)):
         x, y, z = points[p, 0], points[p, 1], points[p, 2]
-        kinds[p] = GROUND if abs(z + height) < clearance + 0.012 * np.sqrt(x * x + y * y) else OTHER
-        if kinds[p] == OTHER:
-            key = voxel_key(x, y, 0.0, 1 / cell)
-            slots[p] = slot = find_slot(table, key)
-            low[slot], high[slot] = (min(low[slot], z), max(high[slot], z)) if table[slot] else (z, z)
-            table[slot] = key
-    for p in range(len(points)):
-        if kinds[p] == OTHER and high[slots[p]] - low[slots[p]] > 0.6 * cell:
-            kinds[p] = UPRIGHT
+        kinds[p], raised[count] = GROUND, p
+        count += abs(z + height) >= clearance + 0.012 * np.sqrt(x * x + y * y)
+    for p in raised[:count]:
+        key = voxel_key(points[p, 0], points[p, 1], 0.0, 1 / cell)
+        slots[p] = slot = find_slot(table, key)
+        table[slot], low[slot], high[slot] = key, np.inf, -np.inf
+    for p in raised[:count]:
+        slot, z = slots[p], np.float32(points[p, 2])
+        low[slot], high[slot] = min(low[slot], z), max(high[slot], z)
+    for p in raised[:count]:
+        kinds[p] = UPRIGHT if high[slots[p]] - low[slots[p]] > 0.6 * cell else OTHER
     return kinds
 
 
