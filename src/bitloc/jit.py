@@ -91,14 +91,18 @@ def side_by_side(first: Callable[[], A], second: Callable[[], B], threads: int) 
     """Both results, from two threads if so many are allowed."""
     if threads < 2:
         return first(), second()
-    pending = _spare_threads(os.getpid()).submit(first)
+    pending = spare_threads().submit(first)
     mine = second()
     return pending.result(), mine
 
 
-@cache
-def _spare_threads(process: int) -> ThreadPoolExecutor:
+def spare_threads() -> ThreadPoolExecutor:
     """Starting a thread costs as much as a short job. A forked process has none of its parent's, so gets its own."""
+    return _threads_of(os.getpid())
+
+
+@cache
+def _threads_of(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count())
 
 

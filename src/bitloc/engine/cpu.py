@@ -1,7 +1,6 @@
 """Running a graph on the CPU."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
@@ -11,6 +10,7 @@ from bitloc.engine.graph import INPUT, BinaryConv, Graph, Threshold
 from bitloc.engine.program import Program
 from bitloc.engine.tiles import convolution_kernel, threshold
 from bitloc.errors import BitlocError
+from bitloc.jit import spare_threads
 
 SPAN = 64  # outputs; a whole number of blocks in every form
 _WORDS_WORTH_A_THREAD = 4_000_000  # waking one takes about as long as counting this many
@@ -27,7 +27,6 @@ class CpuEngine:
         if threads < 1:
             raise BitlocError(f"The engine needs at least one thread, not {threads}.")
         self.graph, self.form, self.threads = graph, forms[form or next(iter(forms))], threads
-        self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
         self._shapes = graph.shapes()
         self._program = Program(graph, self.form) if graph.takes == "reals" else None
         self._steps = [
@@ -84,7 +83,7 @@ class CpuEngine:
         return compare
 
     def _prepare_convolution(self, operation: BinaryConv, columns: int, channels: int) -> Callable[..., np.ndarray]:
-        form, convolve, pool, threads = self.form, convolution_kernel(self.form), self._pool, self.threads
+        form, convolve, threads = self.form, convolution_kernel(self.form), self.threads
         size, stride, words = operation.kernel, operation.stride, operation.weights.shape[1]
         padded = np.pad(operation.weights, ((0, -channels % SPAN), (0, 0)))
         arranged = form.arrange(padded.reshape(-1, form.block, words)).reshape(len(padded) // SPAN, -1)
@@ -100,14 +99,14 @@ class CpuEngine:
                 outputs // form.block,
             )
             shares = min(threads, sums.size * words // _WORDS_WORTH_A_THREAD)
-            if pool is None or shares < 2:
+            if shares < 2:
                 convolve(bits, weights, size, stride, sums, 0, blocks)
                 return sums
             if len(bits) >= 4 * shares or blocks < shares:
                 jobs = [(bits[a:b], weights, size, stride, sums[a:b], 0, blocks) for a, b in _split(len(bits), shares)]
             else:
                 jobs = [(bits, weights, size, stride, sums, a, b) for a, b in _split(blocks, shares)]
-            others = [pool.submit(convolve, *job) for job in jobs[1:]]
+            others = [spare_threads().submit(convolve, *job) for job in jobs[1:]]
             convolve(*jobs[0])
             for other in others:
                 other.result()

@@ -34,13 +34,13 @@ def levels_for(shape: tuple[int, ...]) -> int:
     return max(int(np.log2(min(shape) / _COARSEST_PIXELS)), 0) + 1
 
 
-def estimate(source: np.ndarray, target: np.ndarray, levels: int) -> Match:
+def estimate(source: np.ndarray, target: np.ndarray, levels: int, finest_passes: int = PASSES) -> Match:
     """From coarse to fine. Each level doubles the reach, which is about four pixels with one."""
     sources, targets = pyramid(source, levels), pyramid(target, levels)
     belief, grips = Belief.guessed(np.zeros((2, *cells_of(sources[-1])), np.float32)), []
     for level in reversed(range(levels)):
         belief = belief if level == levels - 1 else belief.finer(sources[level])
-        for n in range(PASSES):
+        for n in range(finest_passes if level == 0 < levels - 1 else PASSES):
             belief = improved(belief, *gather(sources[level], targets[level], belief, n == 0))
         if level < _SEEING_LEVELS:
             grips.append(enlarged(grip(sources[level], targets[level], belief), 2**level, *cells_of(sources[0])))

@@ -89,7 +89,11 @@ class Cloud:
     def spacing(self) -> float:
         """Between neighbouring returns near the sensor: the voxel size, if the scan was saved thinned."""
         some = self.returns[:: len(self.returns) // 200 + 1]
-        return float(np.median(KDTree(self.returns).query(some, [3])[0])) if len(self.returns) < 8000 else 0.1
+        return (
+            float(np.median(KDTree(self.returns, balanced_tree=False, compact_nodes=False).query(some, [3])[0]))
+            if len(self.returns) < 8000
+            else 0.1
+        )
 
     def sample_within(self, other: "Cloud", T_other_self: np.ndarray) -> np.ndarray:
         """A sample of the part that a much smaller cloud covers."""
