@@ -186,6 +186,16 @@ def test_a_users_own_files_are_never_replaced(town, site, tmp_path):
     assert (tmp_path / "run/report.html").exists()
 
 
+@pytest.mark.parametrize("late", [0.0, 1e6])
+def test_a_reference_goes_into_the_runs_one_report_if_it_fits(town, site, tmp_path, recwarn, late):
+    truth = bitloc.read_trajectory(town / "query/poses.tum")
+    bitloc.localize(
+        site, town / "query", tmp_path, independent=True, reference=replace(truth, stamps=truth.stamps + late)
+    )
+    warned = any("reference does not fit" in str(warning.message) for warning in recwarn)
+    assert warned == bool(late) == ("Against the reference" not in (tmp_path / "report.html").read_text("utf-8"))
+
+
 def test_a_damaged_run_is_named(tmp_path):
     write_run(tmp_path, MIXED)
     table, text = tmp_path / "scans.csv", (tmp_path / "scans.csv").read_text()

@@ -136,6 +136,12 @@ def test_ctrl_c_leaves_no_traceback(tmp_path, lands):
     assert (result.returncode, result.stderr) == (130, "Interrupted.\n")
 
 
+def test_sigterm_lets_a_command_clear_up(tmp_path):
+    job = "def job(_):\n    try: signal.raise_signal(signal.SIGTERM)\n    finally: print('Cleared.', file=sys.stderr)\n"
+    result = as_a_command(tmp_path, job)
+    assert (result.returncode, result.stderr) == (143, "Cleared.\nInterrupted.\n")
+
+
 def test_progress_is_bars_on_a_terminal_and_lines_in_a_log(tmp_path):
     job = "def job(_):\n    with display.shown_progress() as p:\n        for n in range(4): p('Work [red]', n, 3)\n"
     assert re.fullmatch(r"Work \[red\]: 3 of 3 in \S+ s", as_a_command(tmp_path, job).stderr.splitlines()[-1])

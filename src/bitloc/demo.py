@@ -6,11 +6,12 @@ from pathlib import Path
 
 from bitloc.engine.devices import require_device
 from bitloc.errors import BitlocError
+from bitloc.io.drafts import check_free
+from bitloc.io.trajectories import read_trajectory
 from bitloc.mapping.build import build, require_training
 from bitloc.progress import Progress, silent
 from bitloc.report.evaluation import Evaluation, evaluate
-from bitloc.report.reports import write_report
-from bitloc.report.runs import check_free, localize
+from bitloc.report.runs import localize
 from bitloc.simulation import simulate
 from bitloc.site.site import Site
 
@@ -27,7 +28,7 @@ def run_demo(
     require_training(device)
     if seed < 0 or not 30 <= length <= 20_000:
         raise BitlocError("The demo needs a seed of 0 or more, and a length from 30 to 20,000 m.")
-    check_free(folder, (folder / _MARKER).exists(), "an earlier demo")
+    check_free(folder / _MARKER, (folder / _MARKER).exists(), "an earlier demo")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MARKER).touch()
     for day, (name, spacing) in enumerate((("map", 1.0), ("query", 4.0))):
@@ -42,7 +43,6 @@ def run_demo(
         device=device,
         progress=progress,
     )
-    site = Site.load(folder / "site", device)
-    localize(site, folder / "query", folder / "run", progress, independent=True)
-    write_report(folder / "run", folder / "query/poses.tum")
-    return site, evaluate(folder / "run", folder / "query/poses.tum")
+    site, truth = Site.load(folder / "site", device), read_trajectory(folder / "query/poses.tum")
+    localize(site, folder / "query", folder / "run", progress, independent=True, reference=truth)
+    return site, evaluate(folder / "run", truth)

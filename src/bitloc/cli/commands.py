@@ -91,12 +91,11 @@ def localize(args: Namespace) -> None:
         site = bitloc.Site.load(args.site, args.device)
         outcomes = bitloc.localize(
             site, drive, args.output, progress, independent=args.independent, initial_pose=start,
-            odometry=args.odometry, imu=args.imu, gnss=args.gnss, settings=_settings(args),
+            odometry=args.odometry, imu=args.imu, gnss=args.gnss, settings=_settings(args), reference=reference,
         )  # fmt: skip
     _finish(outcomes, args, site)
     if reference is not None:
         print(bitloc.evaluate(args.output, reference))
-        bitloc.write_report(args.output, reference)
 
 
 def odometry(args: Namespace) -> None:

@@ -22,9 +22,10 @@ _PERHAPS_PATHS = ("FILE_OR_TOPIC", "NAME_OR_SCAN", "REFERENCE")
 def apply_config(path: Path, commands: dict[str, argparse.ArgumentParser], name: str) -> None:
     """Make the file's values the defaults of one command. Top-level keys serve every command that has that option,
     a table that is named after a command serves that one, and `[settings]` holds the fields of `Settings`."""
+    text = read_text(path)
     try:
-        content = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        content = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise BitlocError(f"{path} is not valid TOML: {error}. Mend that line; text needs quotes.") from error
     options = {command: _options(parser) for command, parser in commands.items()}
     tables = {key: value for key, value in content.items() if isinstance(value, dict)}
@@ -57,7 +58,7 @@ def settings_from(args: argparse.Namespace) -> Any:
         change: dict[str, Any] = {key: str(value) if isinstance(value, bool) else value}  # true is no number
         try:
             settings = replace(settings, **change)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, OverflowError) as error:
             raise BitlocError(f"{args.config}, {key} under [settings]: {error}") from error
     return settings
 

@@ -1,4 +1,4 @@
-"""Ctrl-C without a traceback, wherever it lands."""
+"""Ctrl-C and SIGTERM without a traceback, wherever they land."""
 
 import _thread
 import signal
@@ -8,40 +8,49 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_USUAL_HANDLERS: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+
+
+class Interrupt(KeyboardInterrupt):
+    """SIGTERM raises it too, so that drafts and unpacked copies are cleared."""
+
+    def __init__(self, number: int):
+        self.status = 128 + number
+
 
 @contextmanager
 def plain_interrupts() -> Iterator[None]:
     """Compiled code turns a KeyboardInterrupt into other errors, and the compiler's callbacks swallow it."""
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
-    ):
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
-    pressed, usual_hook = False, sys.unraisablehook
+    ours = [number for number, usual in _USUAL_HANDLERS.items() if signal.getsignal(number) is usual]
+    received, usual_hook = 0, sys.unraisablehook
 
-    def on_signal(*_: Any) -> None:
-        nonlocal pressed
-        pressed = True
-        raise KeyboardInterrupt
+    def on_signal(number: int, _: Any) -> None:
+        nonlocal received
+        received = number
+        raise Interrupt(number)
 
     def on_swallowed(event: Any) -> None:
-        if not pressed:
+        if not received:
             usual_hook(event)
         elif issubclass(event.exc_type, KeyboardInterrupt):
-            again = threading.Timer(0.02, _thread.interrupt_main)
+            again = threading.Timer(0.02, _thread.interrupt_main, [received])
             again.daemon = True
             again.start()
 
-    signal.signal(signal.SIGINT, on_signal)
+    for number in ours:
+        signal.signal(number, on_signal)
     sys.unraisablehook = on_swallowed
     try:
         yield
     except Exception:
-        if pressed:
-            raise KeyboardInterrupt from None
+        if received:
+            raise Interrupt(received) from None
         raise
     finally:
-        if not pressed:  # otherwise what is half made may still complain as the process ends
+        if not received:  # otherwise what is half made may still complain as the process ends
             sys.unraisablehook = usual_hook
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number in ours:
+            signal.signal(number, _USUAL_HANDLERS[number])

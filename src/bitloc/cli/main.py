@@ -279,9 +279,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (BitlocError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return getattr(interrupt, "status", 130)
     finally:
         on_compile.pop()
     return 0

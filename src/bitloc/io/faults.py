@@ -1,12 +1,13 @@
-"""Turning whatever a parser trips over into a message that names the file."""
+"""Turning whatever reading or writing trips over into a message that names the file."""
 
+import errno
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from bitloc.errors import BitlocError
 
-DAMAGE = (ValueError, OverflowError, IndexError, KeyError, struct.error)
+DAMAGE = (ValueError, ArithmeticError, IndexError, KeyError, struct.error)
 
 
 @contextmanager
@@ -20,3 +21,12 @@ def reading(source: object, *damage: type[Exception]) -> Iterator[None]:
         raise BitlocError(f"Cannot read {source}: {error}") from error
     except DAMAGE + damage as error:
         raise BitlocError(f"Cannot read {source}: it is damaged ({error}). Copy it again.") from error
+
+
+@contextmanager
+def writing(target: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = " Free some space, and try again." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+        raise BitlocError(f"Cannot write {target}: {error.strerror or error}.{remedy}") from error

@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 from bitloc.errors import BitlocError
 from bitloc.geometry.image import check_size
+from bitloc.io.drafts import drafted
 from bitloc.io.faults import reading
 from bitloc.io.oxford import is_scan
 
@@ -42,7 +43,7 @@ def check_flow_destination(path: Path) -> None:
 
 def write_flow(path: Path, *arrays: np.ndarray) -> None:
     check_flow_destination(path)
-    with path.open("wb") as stream:
+    with drafted(path) as draft, draft.open("wb") as stream:
         np.savez(stream, **dict(zip(_FIELDS, arrays, strict=True)))  # type: ignore[arg-type]
 
 

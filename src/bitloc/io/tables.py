@@ -14,6 +14,7 @@ _COMMENT = re.compile(r"#(?!N/A|VALUE!|REF!|DIV/0!|NUM!|NAME\?)")  # a spreadshe
 _STAMP = r".*(stamp|time).*|t|ts|(.*[_.])?secs?"
 _GROUPED, _QUOTED_DECIMAL = re.compile(r'"-?\d{1,3}(,\d{3})+\.\d+"'), re.compile(r'("-?\d+),(\d+(?:[eE].?\d+)?")')
 _NANOSECONDS = r"(.*[_.])?n(ano)?secs?"
+LARGEST_NUMBER = 1e100  # sums of squares of smaller ones stay finite
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,11 @@ class Table:
         """(rows, columns), all finite."""
         values = np.array([[_number(row[column]) for column in columns] for row in self.rows])
         values = values.reshape(len(self.rows), len(columns))
-        if (bad := np.argwhere(~np.isfinite(values))).size:
+        if (bad := np.argwhere(~(abs(values) < LARGEST_NUMBER))).size:
             row, column = bad[0]
             cell = self.rows[row][columns[column]][:40]
-            raise BitlocError(f"{self.path}, line {self.lines[row]}: {cell!r} is not a finite number. Mend that line.")
+            fault = "far too large" if np.isfinite(values[row, column]) else "not a finite number"
+            raise BitlocError(f"{self.path}, line {self.lines[row]}: {cell!r} is {fault}. Mend that line.")
         return values
 
 

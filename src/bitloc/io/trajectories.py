@@ -12,6 +12,7 @@ from bitloc.errors import BitlocError, BitlocWarning
 from bitloc.geometry.poses import invert
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io import kitti, nuscenes
+from bitloc.io.drafts import drafted
 from bitloc.io.pose_tables import PoseRows, euler_poses, read_rows
 from bitloc.io.stamps import ASSUMED_PERIOD_S
 from bitloc.io.tables import read_stamps, read_table
@@ -70,13 +71,10 @@ def _in_order(path: Path, rows: PoseRows, stamps: np.ndarray, poses: np.ndarray)
     return Trajectory(stamps, poses[first])
 
 
-def as_trajectory(source: Trajectory | str | os.PathLike[str]) -> Trajectory:
-    return source if isinstance(source, Trajectory) else read_trajectory(source)
-
-
 def write_trajectory(path: str | os.PathLike[str], trajectory: Trajectory) -> None:
     lines = (tum_line(stamp, pose) for stamp, pose in zip(trajectory.stamps, trajectory.poses, strict=True))
-    Path(path).write_text("".join(lines), encoding="utf-8")
+    with drafted(Path(path)) as draft:
+        draft.write_text("".join(lines), encoding="utf-8")
 
 
 def pose_cells(pose: np.ndarray) -> list[str]:

@@ -13,7 +13,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from bitloc.errors import BitlocError
 from bitloc.geometry.poses import transform
-from bitloc.io.drafts import is_marked
+from bitloc.io.drafts import drafted, is_marked
 
 if TYPE_CHECKING:
     from bitloc.site.site import Site
@@ -72,9 +72,8 @@ class Plan:
         return cls(png.getvalue(), (right, top), corners)
 
     def save(self, folder: Path) -> None:
-        """A file of that name that is not ours is kept, and the run then has no plan."""
-        if is_marked(folder / FILE, MARK) or not (folder / FILE).exists():
-            (folder / FILE).write_bytes(self.png)
+        with drafted(folder / FILE) as draft:
+            draft.write_bytes(self.png)
 
     @classmethod
     def load(cls, folder: Path) -> "Plan | None":
@@ -83,9 +82,15 @@ class Plan:
         png = (folder / FILE).read_bytes()
         try:
             said = json.loads(Image.open(io.BytesIO(png), formats=["PNG"]).info[MARK])
-            return cls(png, (said["axes"][0], said["axes"][1]), np.array(said["corners"], np.float64).reshape(2, 2))
-        except (OSError, ValueError, LookupError) as error:
+            right, top = (range(3)[axis] for axis in said["axes"])
+            return cls(png, (right, top), np.asarray_chkfinite(said["corners"], np.float64).reshape(2, 2))
+        except (OSError, ValueError, LookupError, TypeError, Image.DecompressionBombError) as error:
             raise BitlocError(f"{folder / FILE} is not as bitloc wrote it. Delete it, or localize again.") from error
+
+
+def has_room(folder: Path) -> bool:
+    """A file of the plan's name that is not ours is kept, and the run then has no plan."""
+    return is_marked(folder / FILE, MARK) or not (folder / FILE).exists()
 
 
 class Sketch:

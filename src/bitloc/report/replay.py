@@ -11,7 +11,7 @@ from mcap.writer import Writer
 
 from bitloc.errors import BitlocError
 from bitloc.io.bags import outgoing
-from bitloc.io.bags.messages import POINT_CLOUD, typestore
+from bitloc.io.bags.messages import POINT_CLOUD, full_name, typestore
 from bitloc.io.drafts import check_replaceable, drafted
 from bitloc.report.run_files import STATES, Run
 
@@ -47,7 +47,7 @@ def export_run(run: File, output: File, site: "Site | None" = None) -> None:
         writer.start("ros2", _LIBRARY)
         for topic, stamp_ns, raw in _messages(saved, site):
             if topic not in channels:
-                name = outgoing.full_name(_TYPES[topic])
+                name = full_name(_TYPES[topic])
                 definition = typestore("cdr").generate_msgdef(name, ros_version=2)[0]
                 schema = writer.register_schema(name, "ros2msg", definition.encode())
                 channels[topic] = writer.register_channel(topic, "cdr", schema, _offered(topic in _LATCHED))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bitloc.errors import BitlocError, BitlocWarning
+from bitloc.io.drafts import remove_marked
 from bitloc.io.poses import Given
 from bitloc.report.html import page
 from bitloc.report.html.run_page import run_page
@@ -44,13 +45,23 @@ def add_site_report(site: "Site", folder: File) -> None:
     _add(Path(folder), lambda: _site_page(site, Path(folder)))
 
 
-def add_run_report(folder: Path) -> None:
-    _add(folder, lambda: run_page(Run(folder)))
+def add_run_report(folder: Path, reference: Given | None = None) -> None:
+    def make() -> page.Page:
+        run = Run(folder)
+        if reference is not None:
+            try:
+                return run_page(run, reference)
+            except BitlocError:
+                warnings.warn("The report shows no errors: the reference does not fit the run.", BitlocWarning, 2)
+        return run_page(run)
+
+    _add(folder, make)
 
 
 def _add(folder: Path, make: Callable[[], page.Page]) -> None:
     """The job's own result is saved by now, and stands whether or not its report can be."""
     try:
+        remove_marked(folder / page.FILE, page.MARK)  # it is of what was there before
         page.save(make(), folder / page.FILE)
     except (BitlocError, OSError) as error:
         warnings.warn(f"No report was written. {error}", BitlocWarning, stacklevel=3)

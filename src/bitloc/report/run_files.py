@@ -2,6 +2,7 @@
 
 import csv
 import json
+import warnings
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +11,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from bitloc.errors import BitlocError
+from bitloc.errors import BitlocError, BitlocWarning
 from bitloc.geometry.poses import make_pose
-from bitloc.io.tables import read_text
+from bitloc.io.drafts import drafted, settle
+from bitloc.io.tables import LARGEST_NUMBER, read_text
 from bitloc.io.trajectories import pose_cells
 
 if TYPE_CHECKING:  # reading a run needs no kernels
     from bitloc.site.estimate import Estimate
 
-MARKER, TABLE, FORMAT = "run.json", "scans.csv", "bitloc-run"
+MARKER, TABLE, POSES, FORMAT = "run.json", "scans.csv", "poses.tum", "bitloc-run"
 STATES = ("tracking", "degraded", "coasting", "searching")
 _POSE_COLUMNS = ("x", "y", "z", "qx", "qy", "qz", "qw")
 COLUMNS = (
@@ -40,9 +42,19 @@ class About:
     topic: str = ""
     frame: str = ""
     """Of the scans, if they came from a bag."""
+    scans: int = 0
+    """In the drive. A run that was cut short has fewer rows."""
 
     def save(self, folder: Path) -> None:
-        (folder / MARKER).write_text(json.dumps({"format": FORMAT, **asdict(self)}))
+        with drafted(folder / MARKER) as draft:
+            draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}))
+
+    @classmethod
+    def load(cls, folder: Path) -> "About":
+        said, usual = json.loads(read_text(folder / MARKER)) if (folder / MARKER).is_file() else {}, asdict(cls())
+        if wrong := [name for name in usual if name in said and type(said[name]) is not type(usual[name])]:
+            raise ValueError(f"{wrong[0]} in {MARKER}")
+        return cls(**{name: said.get(name, value) for name, value in usual.items()})
 
 
 def row_of(index: int, stamp: float, estimate: "Estimate", seconds: float, reason: str) -> list[Any]:
@@ -62,6 +74,7 @@ class Run:
 
     def __init__(self, folder: Path):
         self.folder = folder
+        settle(folder)
         if not (folder / TABLE).is_file():
             raise BitlocError(
                 f"{folder} is not a run: it has no {TABLE}. "
@@ -71,20 +84,23 @@ class Run:
             header, *rows = filter(None, csv.reader(read_text(folder / TABLE).splitlines()))
             if not rows:
                 raise BitlocError(f"The run {folder} holds no scans. Localize again.")
-            self._cells = dict(zip(header, zip(*rows, strict=True), strict=True))
-            self.stamps = np.array(self._cells["stamp"], np.float64)
+            self._count, self._cells = len(rows), dict(zip(header, zip(*rows, strict=True), strict=True))
+            if missing := {"stamp", "state", *_POSE_COLUMNS}.difference(header):
+                raise self._damaged(f"it has no column {min(missing)}")
+            self.stamps = np.asarray_chkfinite(self.numbers("stamp"))
             self.states = np.array([STATES.index(state) for state in self._cells["state"]], np.uint8)
-            self.poses = self._poses()
-            said = json.loads(read_text(folder / MARKER)) if (folder / MARKER).is_file() else {}
-            self.about = About(**{name: said.get(name, usual) for name, usual in asdict(About()).items()})
+            self.poses, self.about = self._poses(), About.load(folder)
         except BitlocError:
             raise
-        except (ValueError, KeyError, AttributeError, csv.Error) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError, csv.Error) as error:
             raise self._damaged(error) from error
         self.found = np.isfinite(self.poses[:, 0, 0])
+        if len(self) < self.about.scans:
+            message = f"The run {folder} is unfinished: it has {len(self)} of its drive's {self.about.scans} scans."
+            warnings.warn(message, BitlocWarning, stacklevel=2)
 
     def __len__(self) -> int:
-        return len(self.stamps)
+        return self._count
 
     def words(self, column: str) -> tuple[str, ...]:
         return self._cells.get(column, ("",) * len(self))
@@ -97,6 +113,7 @@ class Run:
             values[filled] = np.array(" ".join(cells).split(), np.float64).reshape(filled.sum(), width)
         except ValueError as error:
             raise self._damaged(f"in the column {column}") from error
+        values[abs(values) >= LARGEST_NUMBER] = np.nan
         return values if width > 1 else values[:, 0]
 
     @cached_property
@@ -117,8 +134,6 @@ class Run:
             raise self._damaged("in the column weak_directions") from error
 
     def _poses(self) -> np.ndarray:
-        if missing := set(_POSE_COLUMNS).difference(self._cells):
-            raise self._damaged(f"it has no column {min(missing)}")
         values = np.column_stack([self.numbers(name) for name in _POSE_COLUMNS])
         found, poses = np.isfinite(values).all(axis=1), np.full((len(values), 4, 4), np.nan)
         if found.any():

@@ -18,7 +18,7 @@ _READ = (messages.POINT_CLOUD, *messages.IMU_TYPES, outgoing.POSE, outgoing.ODOM
 def rehearse(site: Site, points: np.ndarray) -> None:
     """`points` are the site's."""
     for type in _READ:
-        messages.typestore("cdr").get_msgdef(outgoing.full_name(type))  # generates its reader and its writer
+        messages.typestore("cdr").get_msgdef(messages.full_name(type))  # generates its reader and its writer
     # The reader is compiled for each mix of field types. These are the ones that drivers use.
     for shine, clock in product((None, "f4", "u1"), (None, "f4", "f8", "u4")):
         kinds = {"x": "f4", "y": "f4", "z": "f4", "intensity": shine, "t": clock}

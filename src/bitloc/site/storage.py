@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 from safetensors import numpy as safetensors
 
 from bitloc.errors import BitlocError
+from bitloc.io.faults import writing
 
 FORMAT, VERSION = "bitloc-site", 2
 MANIFEST = "site.json"
@@ -28,6 +29,7 @@ _PARTIAL = ".bitloc-partial-"
 WORK = ".bitloc-work"
 """Where an unfinished build keeps what it has done."""
 _TYPES = {"U8": "u1", "I16": "<i2", "I32": "<i4", "U32": "<u4", "I64": "<i8", "F32": "<f4", "F64": "<f8", "BOOL": "?"}
+_DAMAGE = (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 Arrays = dict[str, np.ndarray]
 
@@ -46,7 +48,7 @@ def check_destination(folder: Path) -> None:
             raise BitlocError(
                 f"{folder} is not empty and is not a bitloc site, so it was left alone. Give -o a new folder."
             )
-    with _writing(folder):
+    with writing(f"the site {folder}"):
         tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.absolute().parents) if path.exists())).close()
 
 
@@ -55,14 +57,14 @@ def reserved(folder: Path) -> Iterator[None]:
     """Keep other builds and updates off a site, which stays readable. If nothing gets written, nothing is left."""
     check_destination(folder)
     new, lock = not folder.exists(), _lock(folder)
-    with _writing(folder):
+    with writing(f"the site {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise BitlocError(
-            f"Another build or update is writing {folder}. Wait for it, or give another folder."
-        ) from None
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise BitlocError(
+                f"Another build or update is writing {folder}. Wait for it, or give another folder."
+            ) from None
     try:
         yield
     finally:
@@ -75,23 +77,31 @@ def reserved(folder: Path) -> Iterator[None]:
 
 def write(folder: Path, description: dict[str, Any], parts: dict[str, Arrays]) -> None:
     check_destination(folder)
-    with _writing(folder):
+    with writing(f"the site {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         with _lock(folder):
-            files = {}
-            for part, arrays in parts.items():
-                packed = safetensors.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
-                digest = hashlib.sha256(packed).hexdigest()
-                files[part] = {"name": f"{part}-{digest[:16]}.safetensors", "sha256": digest}
-                _replace(folder / str(files[part]["name"]), packed)
-            content = {"files": files, **description}
-            manifest = {"format": FORMAT, "version": VERSION, "sha256": _digest(content), "content": content}
-            _replace(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
-            current = {file["name"] for file in files.values()}
-            for entry in folder.iterdir():
-                if _is_disposable(entry.name) and entry.name not in current:
-                    with suppress(PermissionError):  # Windows keeps a mapped file; the next write clears it
-                        entry.unlink()
+            try:
+                content = {"files": {part: _write_part(folder, part, parts[part]) for part in parts}, **description}
+                manifest = {"format": FORMAT, "version": VERSION, "sha256": _digest(content), "content": content}
+                _replace(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
+            finally:
+                _sweep(folder)
+
+
+def _write_part(folder: Path, part: str, arrays: Arrays) -> dict[str, str]:
+    packed = safetensors.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+    digest = hashlib.sha256(packed).hexdigest()
+    _replace(folder / (name := f"{part}-{digest[:16]}.safetensors"), packed)
+    return {"name": name, "sha256": digest}
+
+
+def _sweep(folder: Path) -> None:
+    """Clear the data files that the manifest does not name: the old site's or, if writing failed, the new one's."""
+    manifest = (folder / MANIFEST).read_bytes() if (folder / MANIFEST).exists() else b""
+    for entry in folder.iterdir():
+        if _is_disposable(entry.name) and entry.name.encode() not in manifest:
+            with suppress(PermissionError):  # Windows keeps a mapped file; the next write clears it
+                entry.unlink()
 
 
 def require_site(folder: Path) -> None:
@@ -121,7 +131,7 @@ def damage_reported(folder: Path) -> Iterator[None]:
         yield
     except BitlocError:
         raise
-    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except _DAMAGE as error:
         raise BitlocError(f"The site {folder} is damaged ({error}). Copy it again, or build it anew.") from error
 
 
@@ -189,11 +199,3 @@ def _replace(path: Path, content: bytes) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BitlocError(f"Cannot write the site {folder}: {error.strerror or error}.") from error

@@ -24,7 +24,7 @@ TF_TYPES = ("tf2_msgs/TFMessage", "tf/tfMessage")
 def deserialize(raw: bytes | memoryview, type: str, encoding: str) -> Any:
     from rosbags.serde import SerdeError
 
-    store, name = typestore(_checked(encoding)), (TF_TYPES[0] if type in TF_TYPES else type).replace("/", "/msg/")
+    store, name = typestore(_checked(encoding)), full_name(TF_TYPES[0] if type in TF_TYPES else type)
     try:
         return (store.deserialize_ros1 if encoding == "ros1" else store.deserialize_cdr)(memoryview(raw), name)
     except (SerdeError, AssertionError) as error:
@@ -50,6 +50,10 @@ def header_frame(raw: bytes | memoryview, encoding: str) -> tuple[str, int]:
     """The frame's name, and the offset at which the header ends."""
     end = 16 + struct.unpack_from(byte_order(raw, encoding) + "I", raw, 12)[0]
     return frame_name(bytes(raw[16:end]).rstrip(b"\0").decode(errors="replace")), end
+
+
+def full_name(type: str) -> str:
+    return type.replace("/", "/msg/")
 
 
 def frame_name(name: str) -> str:

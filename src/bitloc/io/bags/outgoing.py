@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from bitloc.geometry.poses import make_pose
-from bitloc.io.bags.messages import typestore
+from bitloc.io.bags.messages import full_name, typestore
 
 POSE, ODOMETRY, PATH = "geometry_msgs/PoseWithCovarianceStamped", "nav_msgs/Odometry", "nav_msgs/Path"
 TF, DIAGNOSTICS, TEXT = "tf2_msgs/TFMessage", "diagnostic_msgs/DiagnosticArray", "std_msgs/String"
@@ -74,10 +74,6 @@ def map_cloud(stamp_ns: int, frame: str, points: np.ndarray, most: int = MAP_POI
     data = points.astype("<f4", order="C").view(np.uint8).ravel()
     layout = 1, len(points), fields, False, 12, len(data), data, True
     return _bytes("sensor_msgs/PointCloud2", _header(stamp_ns, frame), *layout), link
-
-
-def full_name(type: str) -> str:
-    return type.replace("/", "/msg/")
 
 
 def _new(type: str, *values: Any) -> Any:
