@@ -12,6 +12,9 @@ from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 from scipy.spatial.transform import Rotation
 
 EPOCH = 1_700_000_000.0
+POINTS = np.random.default_rng(0).uniform(-40, 40, (200, 3)).astype("f4").astype(float)
+TIMES, SHINE = np.linspace(0, 0.1, 200), np.arange(200)
+STAMPS = EPOCH + np.arange(12) / 10
 XYZ = [("x", "f4", 0), ("y", "f4", 4), ("z", "f4", 8)]
 VENDORS = {
     # fields, bytes a point, the time field's units a second, and whether it counts from the epoch

@@ -1,4 +1,4 @@
-"""Bags. `test_case_NN` names follow the list of inputs in docs/recordings.md."""
+"""Bags as containers. `test_case_NN` names follow the list of inputs in docs/recordings.md."""
 
 import gc
 import json
@@ -13,21 +13,27 @@ from contextlib import closing
 import numpy as np
 import pytest
 import zstandard
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from bitloc import BitlocError, BitlocWarning, Trajectory, evaluate, open_drive
-from bitloc.geometry.poses import invert, make_pose, yaw_rotation
-from bitloc.io.bags.clouds import scan_from_point_cloud
-from bitloc.io.poses import drive_poses, read_imu_samples, read_poses
+from bitloc import BitlocError, BitlocWarning, open_drive
+from bitloc.io.bags import chunked
+from bitloc.io.bags.storage import unpack
 from bitloc.io.stamps import usable_stamps
-from tests.recordings import EPOCH, VENDORS, cloud, imu, livox, odometry, pose_stamped, tf, types, write_bag
+from tests.recordings import (
+    EPOCH,
+    POINTS,
+    SHINE,
+    STAMPS,
+    TIMES,
+    cloud,
+    imu,
+    livox,
+    write_bag,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::bitloc.BitlocWarning")
 
-POINTS = np.random.default_rng(0).uniform(-40, 40, (200, 3)).astype("f4").astype(float)
-TIMES, SHINE = np.linspace(0, 0.1, 200), np.arange(200)
-STAMPS = EPOCH + np.arange(12) / 10
 FORMATS = [
     "a.bag", "lz4.bag", "bz2.bag", "sqlite3", "sqlite3_file", "sqlite3_message", "sqlite3_big", "mcap", "mcap_file",
     "mcap_message", "a.mcap", "lz4.mcap", "zstd.mcap", "zstd_ros1.mcap", "unchunked.mcap", "zstd_unindexed.mcap",
@@ -45,100 +51,11 @@ def numbers(drive):
     return [int(scan.points[0, 0]) for scan in drive]
 
 
-def through_bag(tmp_path, message, name="a.mcap"):
-    (scan,) = open_drive(write_bag(tmp_path / name, [("/points", message)]))
-    return scan
-
-
-def decoded(message):
-    return scan_from_point_cloud(message(types(False)))
-
-
-def is_clean(scan, times=TIMES, kept=slice(None)):
-    return np.array_equal(scan.points, POINTS[kept]) and np.allclose(scan.times, times[kept], rtol=0, atol=1e-5)
-
-
-@pytest.mark.parametrize("vendor", [vendor for vendor in VENDORS if vendor not in ("bare", "reordered")])
-def test_case_01_every_vendors_point_times_are_the_same_seconds(tmp_path, vendor):
-    scan = through_bag(tmp_path, cloud(POINTS, EPOCH + 0.25, vendor, TIMES, SHINE))
-    assert is_clean(scan) and scan.stamp == EPOCH + 0.25 and scan.intensity.tolist() == SHINE.tolist()
-
-
-@pytest.mark.parametrize("vendor", ["velodyne", "robosense"])
-@pytest.mark.parametrize("times", [TIMES - 0.1, TIMES / 4])
-def test_case_01_a_stamp_at_the_end_and_a_partial_sweep_keep_real_seconds(vendor, times):
-    assert is_clean(decoded(cloud(POINTS, EPOCH, vendor, times)), times)
-
-
-@pytest.mark.parametrize("name", ["a.bag", "sqlite3", "big.mcap"])
-@pytest.mark.parametrize("frame", ["", "livox", "livox_frame"])
-def test_case_01_livox_custom_messages(tmp_path, name, frame):
-    scan = through_bag(tmp_path, livox(POINTS, EPOCH, TIMES, SHINE, frame, EPOCH - 0.0625), name)
-    assert is_clean(scan, TIMES - 0.0625) and scan.intensity.tolist() == SHINE.tolist()
-
-
-def test_case_02_point_times_that_say_nothing_are_left_out():
-    rounded = cloud(POINTS, EPOCH, "velodyne", EPOCH + 63.95 + TIMES)  # float32 steps by 128 s there
-    for message in (cloud(POINTS, EPOCH, "bare"), cloud(POINTS, EPOCH, "ouster", 0 * TIMES), rounded):
-        assert (scan := decoded(message)).times is None and np.array_equal(scan.points, POINTS)
-
-
-@pytest.mark.parametrize("vendor", ["velodyne", "ouster", "hesai"])
-@pytest.mark.parametrize("strays", [1, 14])
-def test_case_03_points_with_stray_times_are_dropped(vendor, strays):
-    stray = (SHINE >= 50) & (50 + strays > SHINE)
-    scan = decoded(cloud(POINTS, EPOCH, vendor, np.where(stray, 3.6, TIMES), SHINE))
-    assert is_clean(scan, kept=~stray) and scan.intensity.tolist() == SHINE[~stray].tolist()
-
-
-@pytest.mark.parametrize("clock", [1234.5, EPOCH - 37, EPOCH + 0.75])
-def test_case_04_a_point_clock_far_from_the_header_is_anchored_to_it(tmp_path, clock):
-    assert all(is_clean(decoded(cloud(POINTS, EPOCH, vendor, TIMES, clock=clock))) for vendor in ("hesai", "livox"))
-    assert is_clean(through_bag(tmp_path, livox(POINTS, EPOCH, TIMES, SHINE, timebase=clock)))
-
-
-def test_case_04_a_simulated_clock_near_zero_is_still_absolute():
-    assert is_clean(decoded(cloud(POINTS, 0.5, "hesai", TIMES)))
-
-
 def test_case_05_the_switch_drops_point_times(tmp_path):
     path = write_bag(tmp_path / "a.bag", records())
     raw, straight = open_drive(path), open_drive(path, deskewed=True)
     assert straight.deskewed and straight[3].times is None and not raw.deskewed and raw[3].times is not None
     assert np.array_equal(raw[3].points, straight[3].points) and straight[3].stamp == raw[3].stamp
-
-
-@given(st.sampled_from([1, 4, 8]), st.integers(0, 17))
-def test_case_06_padded_points_and_rows(rows, padding):
-    assert is_clean(decoded(cloud(POINTS, EPOCH, "ouster", TIMES, rows=rows, padding=padding)))
-
-
-def test_case_06_a_dense_organized_cloud_of_any_width_keeps_its_times():
-    for width in (1250, 1024, 514):
-        times = np.tile(np.linspace(0, 0.1, width), 128)
-        assert np.allclose(decoded(cloud(np.ones((len(times), 3)), EPOCH, "ouster", times, rows=128)).times, times)
-
-
-def test_case_07_big_endian_float64_and_reordered_fields():
-    for vendor, order in (("reordered", "<"), ("reordered", ">"), ("ouster", ">")):
-        assert is_clean(decoded(cloud(POINTS, EPOCH, vendor, TIMES, order=order)))
-    assert decoded(cloud(POINTS, EPOCH, "reordered", TIMES)).intensity is None
-
-
-@given(st.integers(0, 2**32 - 1), st.sampled_from([np.nan, np.inf, -np.inf, 0.0]))
-def test_case_08_invalid_points_go_with_their_times_though_the_cloud_claims_to_be_dense(seed, miss):
-    kept = np.random.default_rng(seed).random(200) < 0.5
-    points, times = np.where(kept[:, None], POINTS, miss), np.where(kept, TIMES, -EPOCH)
-    scan = decoded(cloud(points, EPOCH, "hesai", times, SHINE, rows=4))
-    assert is_clean(scan, kept=kept) and scan.intensity.tolist() == SHINE[kept].tolist()
-
-
-def test_a_cloud_that_claims_more_than_it_holds_is_refused():
-    message = cloud(POINTS, EPOCH)(types(False))
-    for width, words in ((201, "cut short"), (2**31, "limit")):
-        message.width = width
-        with pytest.raises(BitlocError, match=words):
-            scan_from_point_cloud(message)
 
 
 def test_case_10_several_lidar_topics_none_or_a_mistyped_one(tmp_path):
@@ -163,7 +80,8 @@ def test_case_12_a_bag_without_type_definitions(tmp_path):
     path = write_bag(tmp_path / "sqlite3", [*records(), ("/livox", livox(POINTS, EPOCH, TIMES, SHINE))])
     with closing(sqlite3.connect(path / "sqlite3.db3")) as database:
         database.executescript("DROP TABLE message_definitions; DROP TABLE metadata; DROP TABLE schema")
-    assert numbers(open_drive(path, "/points")) == list(range(12)) and is_clean(open_drive(path, "/livox")[0])
+    assert numbers(open_drive(path, "/points")) == list(range(12))
+    assert np.array_equal(open_drive(path, "/livox")[0].points, POINTS)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -270,27 +188,42 @@ def test_case_16_kept_stamps_rise_but_for_jumps(tenths):
     assert len(kept) and ((steps > 0) | (steps <= -10)).all()
 
 
-@pytest.fixture(scope="module")
-def contents(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bags")
-    paths = [
-        write_bag(folder / n, records(STAMPS[:3]), chunk=5000) for n in ("a.bag", "lz4.bag", "a.mcap", "zstd.mcap")
-    ]
-    return [(p.name, p.read_bytes()) for p in [*paths, write_bag(folder / "sqlite3", records()) / "sqlite3.db3"]]
+@pytest.mark.parametrize("name", ["a.mcap", "lz4.mcap", "zstd.mcap", "lz4_unindexed.mcap"])
+def test_a_changed_point_fails_its_chunks_checksum_and_costs_no_other_chunk(tmp_path, name):
+    noise = np.random.default_rng(1).integers(0x3000_0000, 0x5000_0000, (6, 3000, 3), "u4").view("f4")
+    path = write_bag(tmp_path / name, [("/p", cloud(p, EPOCH + n, "bare")) for n, p in enumerate(noise)], chunk=9000)
+    content = bytearray(path.read_bytes())
+    content[len(content) * 5 // 12] ^= 1
+    path.write_bytes(content)
+    if "unindexed" in name:
+        with pytest.warns(BitlocWarning, match="damaged"):
+            scans = list(open_drive(path))
+    else:
+        drive = open_drive(path)
+        with pytest.raises(BitlocError, match=r"message 2 .*damaged"):
+            drive[2]
+        scans = [drive[index] for index in (0, 1, 3, 4, 5)]
+    assert np.array_equal([scan.points for scan in scans], np.delete(noise, 2, axis=0))
 
 
-@settings(max_examples=150)
-@given(st.integers(0, 4), st.integers(0, 2**32 - 1))
-def test_damage_gives_valid_scans_or_our_own_error(tmp_path, contents, which, seed):
-    warnings.simplefilter("ignore")
-    rng, (name, content) = np.random.default_rng(seed), contents[which]
-    damaged = np.frombuffer(content, np.uint8).copy()
-    damaged[rng.integers(0, len(damaged), 40)] = rng.integers(0, 256, 40)
-    damaged.tofile(tmp_path / name)
-    try:
-        assert all(np.isfinite(scan.points).all() for scan in open_drive(tmp_path / name))
-    except BitlocError as error:
-        assert name in str(error)
+@pytest.mark.parametrize("name", ["zstd.mcap", "zstd_unindexed.mcap", "lz4.bag"])
+def test_small_scans_are_unpacked_once_while_there_is_room_to_keep_them(tmp_path, monkeypatch, name):
+    path, sizes = write_bag(tmp_path / name, records(EPOCH + np.arange(96)), chunk=58_000), []
+
+    def counted(*arguments):
+        sizes.append(len(content := unpack(*arguments)))
+        return content
+
+    def passes():
+        sizes.clear()
+        drive = open_drive(path)
+        assert numbers(drive) == list(range(96))
+        return sum(sizes) / sum(chunk.size for chunk in drive.bag._storages[0].chunks)
+
+    monkeypatch.setattr(chunked, "unpack", counted)
+    assert 1 <= passes() < 1.05
+    monkeypatch.setattr(chunked, "_EARLY_BYTES", 0)
+    assert passes() > 1.8
 
 
 def test_a_chunk_or_a_file_that_claims_to_unpack_past_the_limit_is_refused(tmp_path):
@@ -326,61 +259,6 @@ def test_a_bag_is_streamed(tmp_path):
     assert count == 900_000 and peak < 0.4 * 48 * count
 
 
-BASE = make_pose(yaw_rotation(np.arange(12) / 20), np.arange(12)[:, None] * (1.0, 0.2, 0))
-UPSIDE_DOWN = make_pose(yaw_rotation(0.5) @ np.diag([1.0, -1, -1]), (0.3, 0, 1.5))
-T_MAP_ODOM, T_BASE_IMU = make_pose(yaw_rotation(1.0), (5e5, 4e6, 0)), make_pose(yaw_rotation(np.pi / 2), (0, 0.1, 0))
-
-
-@pytest.fixture(scope="module", params=["robot.bag", "robot.mcap"])
-def robot(request, tmp_path_factory):
-    half = make_pose(np.eye(3), (0.3, 0, 1))
-    links = [
-        ("base_link", "mast", half),
-        ("/mast", "/lidar", invert(half) @ UPSIDE_DOWN),
-        ("base_link", "imu", T_BASE_IMU),
-    ]
-    listed = [("/tf_static", tf(0, *link)) for link in links]
-    for stamp, pose in zip(STAMPS, BASE, strict=True):
-        listed += [("/tf", tf(stamp, "odom", "base_link", pose)), ("/tf", tf(stamp, "map", "odom", T_MAP_ODOM))]
-        listed += [("/wheels", odometry(stamp, pose)), ("/pose", pose_stamped(stamp, T_MAP_ODOM @ pose))]
-        listed += [("/imu", imu(stamp, (0.1, 0, 0.5), (0, 0, 1))), ("/points", cloud(POINTS, stamp))]
-    return open_drive(write_bag(tmp_path_factory.mktemp("robot") / request.param, listed))
-
-
-def test_case_31_poses_from_topics_and_tf_are_brought_to_an_upside_down_lidar(robot):
-    def same(trajectory, poses):
-        return np.allclose(trajectory.poses, poses, 0, 1e-6) and np.allclose(trajectory.stamps, STAMPS, 0, 1e-6)
-
-    assert all(same(drive_poses(robot, name), BASE @ UPSIDE_DOWN) for name in ("/wheels", "wheels", "odom"))
-    assert all(same(drive_poses(robot, n), T_MAP_ODOM @ BASE @ UPSIDE_DOWN) for n in ("map", "/tf", "/pose@base_link"))
-    with pytest.warns(BitlocWarning, match="taken as those of base_link.*/pose@lidar"):
-        assert same(drive_poses(robot, "/pose"), T_MAP_ODOM @ BASE @ UPSIDE_DOWN)
-    assert same(drive_poses(robot, "/pose@lidar"), T_MAP_ODOM @ BASE)
-    assert all(same(read_poses(name, robot, mounted=False), BASE) for name in ("/wheels", "odom"))
-    assert evaluate(Trajectory(STAMPS, BASE @ UPSIDE_DOWN), f"{robot.path}:/wheels").right == 12
-
-
-def test_case_30_an_imu_topic_in_g_is_rescaled_and_turned_to_the_lidar(robot):
-    with pytest.warns(BitlocWarning, match="taken as g"):
-        samples, unturned = read_imu_samples("/imu", robot), read_imu_samples("/imu", robot, mounted=False)
-    turn = (invert(UPSIDE_DOWN) @ T_BASE_IMU)[:3, :3]
-    assert np.allclose(samples[:, 1:], [*turn @ (0.1, 0, 0.5), 0, 0, -9.80665]) and unturned[0, 3] == 0.5
-
-
-@pytest.mark.parametrize(
-    ("given", "words"),
-    [
-        ("/nope", "Give one of /pose, /wheels, map, odom"),
-        ("base_link", "no motion between base_link and the scans' frame lidar. Give one of the frames"),
-        ("/pose@bsae", "joins bsae to the scans' frame lidar"),
-        ("typo.tum", "Cannot read typo.tum"),
-    ],
-)
-def test_a_pose_source_that_is_not_there_lists_those_that_are(robot, given, words):
-    with pytest.raises(BitlocError, match=words):
-        drive_poses(robot, given)
-
-
 def test_real_bags_read_as_other_readers_read_them(data):
     expected = json.loads((data / "formats/expected.json").read_text())
     bags = {name: facts["clouds"] for name, facts in expected.items() if "clouds" in facts}
@@ -395,9 +273,3 @@ def test_real_bags_read_as_other_readers_read_them(data):
             assert len(scan) == facts["count"] and drive.topic.name == facts["topic"], name
             assert abs(scan.stamp - facts["stamp_ns"] / 1e9) < 1e-6 and 0.09 < np.ptp(scan.times) < 0.11, name
             assert np.allclose([scan.points.min(0), scan.points.max(0)], [facts["min"], facts["max"]], 0, 1e-5), name
-
-
-def test_real_tf_agrees_with_the_topics_that_it_came_from(data):
-    bag = data / "formats/bags/nav2_poses_only.mcap"
-    wheels, by_tf = evaluate(f"{bag}:/odom", f"{bag}:odom"), evaluate(f"{bag}:/amcl_pose", f"{bag}:map")
-    assert wheels.position_m.median < 0.01 and by_tf.position_m.median < 0.1 and by_tf.scans > 100

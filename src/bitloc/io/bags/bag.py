@@ -18,7 +18,7 @@ import zstandard
 from bitloc.errors import BitlocError, BitlocWarning
 from bitloc.io.bags import messages
 from bitloc.io.bags.storage import HEAD_BYTES, Bytes, Storage, unpack
-from bitloc.io.faults import DAMAGE, reading
+from bitloc.io.faults import DAMAGE, reading, writing
 from bitloc.io.listing import bag_files
 from bitloc.io.records import MAX_UNPACKED_BYTES
 from bitloc.io.stamps import JUMP_S
@@ -157,7 +157,7 @@ class Bag:
 
 
 def _missing_parts(folder: Path) -> list[str]:
-    with suppress(BitlocError, yaml.YAMLError, KeyError, TypeError, RecursionError):
+    with suppress(ValueError, OSError, yaml.YAMLError, KeyError, TypeError, RecursionError):
         listed = yaml.safe_load(read_text(folder / "metadata.yaml"))["rosbag2_bagfile_information"]
         names = [Path(name).name for name in listed["relative_file_paths"]]
         return [name for name in names if not any((folder / n).exists() for n in (name, name.removesuffix(".zstd")))]
@@ -212,7 +212,11 @@ def _open_packed(path: Path) -> Storage:
     limit = MAX_UNPACKED_BYTES + _FILE_BEST_RATIO * path.stat().st_size
     too_large = BitlocError(f"it unpacks to more than the limit of {limit:,} bytes. Unpack it with `zstd -d` first.")
     try:
-        with path.open("rb") as packed, (scratch / path.stem).open("wb") as plain:
+        with (
+            path.open("rb") as packed,
+            writing(f"its unpacked copy in {scratch}"),
+            (scratch / path.stem).open("wb") as plain,
+        ):
             if zstandard.frame_content_size(packed.peek(32)) > limit:
                 raise too_large
             for block in zstandard.ZstdDecompressor().read_to_iter(packed):

@@ -5,7 +5,9 @@ record to record instead finds every message of a whole or a cut file without un
 """
 
 import os
+import zlib
 from abc import ABC, abstractmethod
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -25,6 +27,7 @@ IN_FILE = -1
 """The piece of a message that is not compressed. Its offset counts from the start of the file."""
 _MESSAGE_HEADER_BYTES = 1024
 _CHUNKS_KEPT = 3  # one for each of two threads, and one that they straddle
+_EARLY_BYTES = 1 << 27
 
 
 class Span(NamedTuple):
@@ -45,6 +48,8 @@ class Chunk(NamedTuple):
     size: int
     codec: str
     """Empty if it is not compressed."""
+    crc: int = 0
+    """Of its unpacked bytes; 0 if it has none."""
 
 
 class ChunkedFile(ABC):
@@ -57,7 +62,11 @@ class ChunkedFile(ABC):
         self.chunks: list[Chunk] = []
         self._indexes: dict[int, dict[int, bytes]] = defaultdict(dict)  # by channel, then by chunk
         self._met: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
-        self._unpacked = lru_cache(_CHUNKS_KEPT)(partial(_unpacked, path))
+        self._early: dict[Chunk, Span] = {}
+        """Chunks that had to be unpacked on opening, each kept until it is first read, up to `_EARLY_BYTES` in all."""
+        self._early_bytes = 0
+        self._unpacked = lru_cache(_CHUNKS_KEPT)(partial(_early_or_unpacked, path, self._early))
+        self._verified: set[Chunk] = set()
         with _opened(path) as file:
             if file.end < len(self.magic) or file.read(0, len(self.magic)) != self.magic:
                 raise BitlocError("it does not begin as such a bag does. Check that it is one, and copy it again.")
@@ -118,8 +127,15 @@ class ChunkedFile(ABC):
         if not chunk.codec:
             return self._walk(file, chunk.start, chunk.start + chunk.packed, IN_FILE)
         with suppress(ValueError):
-            return self._walk(_unpacked(self.path, chunk), 0, chunk.size, number)
+            return self._walk(self._unpack_early(chunk), 0, chunk.size, number)
         return False
+
+    def _unpack_early(self, chunk: Chunk) -> Span:
+        span = self._early.get(chunk) or _unpacked(self.path, chunk)
+        if chunk not in self._early and self._early_bytes + span.end <= _EARLY_BYTES:
+            self._early[chunk] = span
+            self._early_bytes += span.end
+        return span
 
     def entries(self, channel: int) -> np.ndarray:
         starts = np.array([(chunk.start, bool(chunk.codec)) for chunk in self.chunks] + [(0, 0)], np.int64)
@@ -137,18 +153,30 @@ class ChunkedFile(ABC):
             span = self._unpacked(self.chunks[piece])
             return span.read(*self._payload(span, offset))
         with _opened(self.path) as file:
+            if number := bisect(self.chunks, offset, key=lambda chunk: chunk.start):
+                self._verify_plain(file, self.chunks[number - 1], offset)
             return file.read(*self._payload(file, offset))
+
+    def _verify_plain(self, file: Span, chunk: Chunk, offset: int) -> None:
+        if chunk.crc and offset < chunk.start + chunk.packed <= file.end and chunk not in self._verified:
+            _check_sum(file.read(chunk.start, chunk.packed), chunk)
+            self._verified.add(chunk)
+
+    def _start_of(self, chunk: Chunk, needed: int) -> Span:
+        """A large scan ends its chunk, so little more than its start is unpacked. Small ones take nearly all of it."""
+        if chunk in self._early or (4 * needed > 3 * chunk.size and self._early_bytes + chunk.size <= _EARLY_BYTES):
+            with suppress(ValueError):  # the scans of a damaged chunk keep their stamps, and fail when they are read
+                return self._unpack_early(chunk)
+        with suppress(ValueError), _opened(self.path) as file:
+            return _memory(unpack(_packed(file, chunk), chunk.codec, min(chunk.size, needed)))
+        return _memory(b"")
 
     def heads(self, entries: np.ndarray) -> Iterator[Bytes]:
         with _opened(self.path) as file:
             for piece, rows in groupby(entries.tolist(), lambda row: row[1]):
                 offsets, span = [row[2] for row in rows], file
-                if piece != IN_FILE:  # a large scan ends its chunk, so little more than its start is unpacked
-                    chunk = self.chunks[piece]
-                    needed = min(chunk.size, max(offsets) + _MESSAGE_HEADER_BYTES)
-                    span = _memory(b"")
-                    with suppress(ValueError):
-                        span = _unpacked(self.path, chunk._replace(size=needed))
+                if piece != IN_FILE:
+                    span = self._start_of(self.chunks[piece], max(offsets) + _MESSAGE_HEADER_BYTES)
                 for offset in offsets:
                     try:
                         start, size = self._payload(span, offset)
@@ -169,10 +197,26 @@ def _opened(path: Path) -> Iterator[Span]:
         yield Span(fetch, os.fstat(stream.fileno()).st_size)
 
 
+def _early_or_unpacked(path: Path, early: dict[Chunk, Span], chunk: Chunk) -> Span:
+    return early.pop(chunk, None) or _unpacked(path, chunk)
+
+
 def _unpacked(path: Path, chunk: Chunk) -> Span:
     with _opened(path) as file:
-        packed = file.read(chunk.start, min(chunk.packed, file.end - chunk.start))
-    return _memory(unpack(packed, chunk.codec, chunk.size))
+        packed = _packed(file, chunk)
+    content = unpack(packed, chunk.codec, chunk.size + 1)  # so that the codec reaches its own checksum, if it has one
+    if len(packed) == chunk.packed:  # what is left of one that is cut short cannot be checked
+        _check_sum(content, chunk)
+    return _memory(content)
+
+
+def _packed(file: Span, chunk: Chunk) -> Bytes:
+    return file.read(chunk.start, min(chunk.packed, file.end - chunk.start))
+
+
+def _check_sum(content: Bytes, chunk: Chunk) -> None:
+    if chunk.crc and zlib.crc32(content) != chunk.crc:
+        raise ValueError("its chunk does not match its checksum")
 
 
 def _memory(content: bytes) -> Span:

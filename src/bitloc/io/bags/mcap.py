@@ -15,7 +15,7 @@ from bitloc.io.bags.storage import Channel
 
 _RECORD = struct.Struct("<BQ")
 _MESSAGE = struct.Struct("<H4xq8x")  # channel and record time
-_CHUNK = struct.Struct("<16xQ4xI")  # unpacked size, and the length of the codec's name
+_CHUNK = struct.Struct("<16xQII")  # unpacked size, checksum, and the length of the codec's name
 _MAX_DESCRIPTION_BYTES = 1 << 24
 
 
@@ -31,9 +31,9 @@ class McapFile(ChunkedFile):
         kind, size = _RECORD.unpack(span.read(at, _RECORD.size))
         start = at + _RECORD.size
         if kind == Opcode.CHUNK:
-            unpacked, length = _CHUNK.unpack(span.read(start, _CHUNK.size))
+            unpacked, crc, length = _CHUNK.unpack(span.read(start, _CHUNK.size))
             codec, packed = struct.unpack(f"<{length}sQ", span.read(start + _CHUNK.size, min(length, 64) + 8))
-            self._add_chunk(Chunk(start + _CHUNK.size + length + 8, packed, unpacked, codec.decode()))
+            self._add_chunk(Chunk(start + _CHUNK.size + length + 8, packed, unpacked, codec.decode(), crc))
         elif not kind or start + size > span.end:
             raise ValueError("the last record is cut short")
         elif kind == Opcode.MESSAGE_INDEX:

@@ -14,6 +14,7 @@ from bitloc.io.records import check_unpacked
 Bytes = bytes | memoryview
 HEAD_BYTES = 64
 """Enough of a message for its stamp."""
+_FIRST_ROOM_BYTES = 1 << 26  # the libraries allocate all that they are allowed, and `most` may be a damaged number
 
 
 class Channel(NamedTuple):
@@ -42,7 +43,13 @@ class Storage(Protocol):
 
 def unpack(packed: Bytes, codec: str, most: int) -> bytes:
     """No more than `most` bytes, whatever the stream claims; fewer if it is cut short."""
-    check_unpacked(most)
+    room = min(check_unpacked(most), _FIRST_ROOM_BYTES + 20 * len(packed))
+    while len(content := _unpack(packed, codec, room)) == room < most:
+        room = min(most, 4 * room)
+    return content
+
+
+def _unpack(packed: Bytes, codec: str, most: int) -> bytes:
     try:
         if codec == "zstd":
             return zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True).read(most)
