@@ -4,6 +4,7 @@ import struct
 import tracemalloc
 
 import laspy
+import lzf
 import numpy as np
 import pytest
 
@@ -51,6 +52,29 @@ def test_case_28_utm_coordinates_in_float32_get_a_warning(tmp_path, encoding):
         assert len(whole(tmp_path / "map.pcd")) == 3000
 
 
+def compressed(path, points):
+    packed = lzf.compress(raw := points.T.astype("<f4").tobytes(), 2 * len(raw))
+    path.write_bytes(header(len(points), "binary_compressed") + struct.pack("<II", len(packed), len(raw)) + packed)
+    return path
+
+
+@pytest.mark.parametrize("chunk", [1, 13, 2999])
+def test_a_compressed_map_gives_in_chunks_what_the_library_gives_whole(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(maps, "_CHUNK", chunk)
+    points = np.column_stack([POINTS[:, 0], np.resize(POINTS[:2000, 1], 3000), np.sort(POINTS[:, 2].round(-1))])
+    assert np.array_equal(whole(compressed(tmp_path / "map.pcd", points)), read_scan(tmp_path / "map.pcd").points)
+
+
+def test_case_29_a_compressed_map_is_not_unpacked_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(maps, "_CHUNK", 20_000)
+    cloud = open_map(compressed(tmp_path / "map.pcd", np.tile(POINTS[:500].astype("f4"), (8000, 1))))
+    next(cloud.chunks())  # which loads the kernels
+    tracemalloc.start()
+    count, peak = sum(map(len, cloud.chunks())), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 4_000_000 and peak < 0.3 * 12 * count
+
+
 def test_case_29_memory_follows_the_chunk_and_not_the_file(tmp_path):
     with (tmp_path / "map.pcd").open("wb") as file:
         file.write(header(500_000_000) + POINTS.astype("<f4").tobytes())
@@ -69,7 +93,7 @@ def test_case_29_memory_follows_the_chunk_and_not_the_file(tmp_path):
         (header(10**10), "limit is 4,000,000,000"),
         (header(10**9), "cut short: expected 12,000,000,000"),
         (header(10**9, "ascii") + b"1 2 3\n", "cut short"),
-        (header(3 * 10**8, "binary_compressed") + struct.pack("<II", 1, 36 * 10**8) + b"a", "limit is 2,147"),
+        (header(3 * 10**8, "binary_compressed") + struct.pack("<II", 1, 36 * 10**8) + b"a", "do not unpack to"),
     ],
 )
 def test_a_header_that_claims_too_much_is_refused_on_opening(tmp_path, content, message):

@@ -3,6 +3,7 @@
 import struct
 import warnings
 from collections.abc import Iterator
+from copy import copy
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,6 +13,7 @@ import numpy as np
 from bitloc.errors import BitlocError, BitlocWarning
 from bitloc.geometry.scan import Scan
 from bitloc.io import records
+from bitloc.io.lzf_stream import LzfCursor
 
 _LZF_BEST_RATIO = 88  # a three-byte back reference gives at most 264 bytes
 
@@ -72,11 +74,10 @@ def _field_type(kind: str, size: str) -> np.dtype:
 
 
 def _stored_compressed(stream: BinaryIO, layout: records.Layout, count: int) -> records.Stored:
-    """The format compresses all of the points as one piece, so that is how they are unpacked."""
+    """The format compresses all of the points as one piece, a field after a field."""
     records.require_bytes(records.bytes_left(stream), 8)
     packed, size = struct.unpack("<II", stream.read(8))
     records.require_bytes(records.bytes_left(stream), packed)
-    records.check_unpacked(size)
     if size != count * records.point_size(layout):
         layout = [field for field in layout if field[0] != "_"]  # PCL leaves padding out when it compresses
     implied = count * records.point_size(layout)
@@ -85,11 +86,25 @@ def _stored_compressed(stream: BinaryIO, layout: records.Layout, count: int) -> 
         raise mismatch
 
     def blocks(most: int) -> Iterator[records.Fields]:
-        body = lzf.decompress(stream.read(packed), size)
+        if count > most:
+            yield from _in_blocks(LzfCursor(stream, stream.tell(), stream.tell() + packed), layout, count, most)
+            return
+        body = lzf.decompress(stream.read(packed), records.check_unpacked(size))
         if body is None or len(body) != size:
             raise mismatch
-        fields = records.binary_fields(body, layout, count, by_field=True)
-        for start in range(0, count, most):
-            yield {name: values[start : start + most] for name, values in fields.items()}
+        yield records.binary_fields(body, layout, count, by_field=True)
 
     return records.Stored(count, blocks)
+
+
+def _in_blocks(cursor: LzfCursor, layout: records.Layout, count: int, most: int) -> Iterator[records.Fields]:
+    """A first pass finds where each field begins. They are then unpacked side by side."""
+    cursors, sizes = [copy(cursor)], [dtype.itemsize * width for _, dtype, width in layout]
+    for size in sizes[:-1]:
+        cursor.skip(count * size)
+        cursors.append(copy(cursor))
+    for rows in records.block_sizes(count, min(most, records.BLOCK_BYTES // sum(sizes))):
+        yield {
+            name: each.read(rows * size).view(dtype)[::width]
+            for (name, dtype, width), each, size in zip(layout, cursors, sizes, strict=True)
+        }

@@ -17,9 +17,9 @@ Layout = list[tuple[str, np.dtype, int]]
 MAX_MAP_POINTS = 4_000_000_000
 MAX_UNPACKED_BYTES = 2 << 30
 """For anything that must be decompressed in one piece."""
+BLOCK_BYTES = 1 << 27
 _MAX_HEADER_LINES = 10_000
 _MAX_POINT_BYTES = 1 << 16
-_BLOCK_BYTES = 1 << 27
 _BLOCK_LINES = 200_000
 
 
@@ -93,7 +93,7 @@ def stored_binary(stream: BinaryIO, layout: Layout, count: int) -> Stored:
     require_bytes(bytes_left(stream), size * count)
 
     def blocks(most: int) -> Iterator[Fields]:
-        for rows in block_sizes(count, min(most, _BLOCK_BYTES // size)):
+        for rows in block_sizes(count, min(most, BLOCK_BYTES // size)):
             yield binary_fields(stream.read(rows * size), layout, rows)
 
     return Stored(count, blocks)
