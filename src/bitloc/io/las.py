@@ -50,6 +50,9 @@ def _check_chunks(stream: BinaryIO, header: laspy.LasHeader, size: int) -> None:
     """The decompressor allocates whatever the chunks and their table claim, and a failure there ends the process."""
     for record in header.vlrs.get("LasZipVlr"):
         packing = lazrs.LazVlr(record.record_data)
+        usual = lazrs.LazVlr.new_for_compression(header.point_format.id, header.point_format.num_extra_bytes)
+        if _items(record.record_data) != _items(usual.record_data()):
+            raise ValueError("its compressed fields are not those of its point format")
         if not packing.uses_variable_size_chunks():
             records.check_unpacked(min(packing.chunk_size(), header.point_count) * packing.item_size())
     stream.seek(header.offset_to_point_data)
@@ -61,6 +64,11 @@ def _check_chunks(stream: BinaryIO, header: laspy.LasHeader, size: int) -> None:
         if header.point_format.id in _LAYERS:
             _check_layers(stream, header, table)
     stream.seek(header.offset_to_point_data)
+
+
+def _items(record: bytes) -> list[tuple[int, int]]:
+    """The type and size of each group of fields that a LasZip record lists."""
+    return [struct.unpack_from("<HH", record, 34 + 6 * n) for n in range(*struct.unpack_from("<H", record, 32))]
 
 
 def _check_layers(stream: BinaryIO, header: laspy.LasHeader, end: int) -> None:
@@ -78,7 +86,10 @@ def _check_layers(stream: BinaryIO, header: laspy.LasHeader, end: int) -> None:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except (laspy.LaspyException, lazrs.LazrsError) as error:
+    except BaseException as error:
+        panic = type(error).__name__ == "PanicException"  # the decompressor's, whose class cannot be imported
+        if not (panic or isinstance(error, laspy.LaspyException | lazrs.LazrsError)):
+            raise
         raise BitlocError(f"it is cut short, damaged or not LAS ({error}). Copy it again.") from error
 
 
@@ -104,4 +115,7 @@ def write_las(path: Path, scan: Scan, compress: bool = False) -> None:
 
 
 def write_laz(path: Path, scan: Scan) -> None:
-    write_las(path, scan, compress=True)
+    try:
+        write_las(path, scan, compress=True)
+    except lazrs.LazrsError as error:  # which hides the system's own
+        raise OSError(f"{error}. Check that the disk has room") from error

@@ -105,9 +105,10 @@ def _autoware_files(folder: Path) -> list[Path]:
 
 
 def _listed_tiles(listing: Path) -> set[str]:
+    text = read_text(listing)
     try:
-        entries = yaml.safe_load(read_text(listing))
-    except (yaml.YAMLError, RecursionError) as error:
+        entries = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise BitlocError(f"{listing} is not YAML. Mend it, or remove it to use every tile.") from error
     if not isinstance(entries, dict):
         raise BitlocError(f"{listing} does not list tiles as `name.pcd: [x, y]`. Mend it, or remove it.")

@@ -18,6 +18,7 @@ from bitloc.geometry.range_image import PoseCode, RangeGrid
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.registration.bricks import Tiles
 from bitloc.registration.surface_map import Layer, SurfaceMap
+from bitloc.site import vetting
 from bitloc.site.calibration import TABLES, Calibration
 from bitloc.site.diffusion_proposer import DiffusionProposer
 from bitloc.site.finder import Finder
@@ -45,16 +46,21 @@ def take_apart(finder: Finder) -> tuple[dict[str, Any], dict[str, Arrays]]:
 
 
 def put_together(description: dict[str, Any], parts: dict[str, Arrays], threads: int) -> Finder:
-    """Raises ValueError where sizes disagree, since the kernels check no bounds."""
-    places = places_of(parts["places"])
+    """Raises ValueError for what no build could have saved, since the kernels check no bounds."""
+    vetting.vet_description(description)
+    surfaces, places = surfaces_of(parts["map"]), places_of(parts["places"])
+    calibration, terrain = calibration_of(parts["places"]), None
+    vetting.vet_map(surfaces)
+    vetting.vet_places(places, calibration)
+    if "terrain" in parts:
+        vetting.vet_terrain(parts["terrain"])
+        terrain = terrain_of(parts["terrain"])
     proposer: Proposer | DiffusionProposer | None = None
     if "diffusion" in description:
         proposer = _diffusion_of(description["diffusion"], parts["network"], places)
     elif "network" in parts:
         proposer = proposer_of(description["network"], parts["network"], places, threads)
-    sensor, calibration = sensor_of(description["sensor"]), calibration_of(parts["places"])
-    terrain = terrain_of(parts["terrain"]) if "terrain" in parts else None
-    return Finder(sensor, surfaces_of(parts["map"]), places, proposer, calibration, terrain)
+    return Finder(sensor_of(description["sensor"]), surfaces, places, proposer, calibration, terrain)
 
 
 def sensor_of(fields: dict[str, Any]) -> SensorProfile:
@@ -69,7 +75,7 @@ def network_parts(proposer: Proposer) -> tuple[dict[str, Any], Arrays]:
 def proposer_of(network: dict[str, Any], weights: Arrays, places: Places, threads: int = 1) -> Proposer:
     graph, count = Graph.from_parts(network["graph"], weights), len(places.positions)
     _, rows, outputs = graph.shapes()[graph.operations[-1].target]
-    if outputs != count if rows > 1 else outputs % count:
+    if not outputs or (outputs != count if rows > 1 else outputs % count):
         raise ValueError("its network and its places differ in size")
     return Proposer(PolarGrid(**_with_tuples(network["image"])), graph, float(network["temperature"]), places, threads)
 
@@ -140,8 +146,6 @@ def surface_arrays(surfaces: SurfaceMap) -> Arrays:
 
 def surfaces_of(arrays: Arrays) -> SurfaceMap:
     fine, coarse, search_step = arrays["sizes"].tolist()
-    if not (fine > 0 and coarse > 0 and search_step > 0):
-        raise ValueError("its map has no size")
     return SurfaceMap(_layer(arrays, "fine", fine), _layer(arrays, "coarse", coarse), search_step)
 
 
