@@ -191,7 +191,7 @@ def test_tiles_give_back_their_voxels_whole_or_in_parts(seed):
     rng = np.random.default_rng(seed)
     cells = np.unique(rng.integers(0, 3000, (100, 1, 3)) + rng.integers(0, 9, (30, 3)), axis=1).reshape(-1, 3)
     cells = np.unique(cells, axis=0).astype(np.int32)
-    layer = Layer.from_unordered(cells, rng.integers(1 << 32, size=len(cells), dtype=np.uint32), 0.5)
+    layer = Layer.from_cells(cells[brick_order(cells)], rng.integers(1 << 32, size=len(cells), dtype=np.uint32), 0.5)
     assert np.array_equal(layer.cells(), cells[brick_order(cells)]) and layer.tiles.adds_up(len(cells))
     assert np.array_equal(np.vstack([points for points, _ in layer.parts()]), layer.points())
     assert not layer.tiles.adds_up(len(cells) - 1)

@@ -74,7 +74,7 @@ class Plan:
     ) -> DiffusionProposer:  # fmt: skip
         """The syllabus is asked for only once the teacher is known to be this site's."""
         recipe, teacher, places = self.recipe, self.teacher, groundwork.renderer.places
-        bounds = np.percentile(transform(groundwork.T_map_local, places.positions), (0, 100), axis=0)
+        bounds = places.bounds(groundwork.T_map_local)
         if teacher:
             teacher.require_site(bounds)
         static = labelled_cells(groundwork, keyframes, labels, progress) if labels else persistent_cells(groundwork)

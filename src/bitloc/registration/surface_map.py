@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bitloc.registration.bricks import Tiles, brick_order
+from bitloc.registration.bricks import Tiles
 from bitloc.registration.correlation import Field, make_field
 from bitloc.registration.surfels import SurfelGrid, centroids
 
@@ -25,11 +25,6 @@ class Layer:
     def from_cells(cls, cells: np.ndarray, surfels: np.ndarray, voxel: float) -> "Layer":
         """For distinct voxels that are in `brick_order`."""
         return cls(Tiles.of(cells), surfels, float(voxel))
-
-    @classmethod
-    def from_unordered(cls, cells: np.ndarray, surfels: np.ndarray, voxel: float) -> "Layer":
-        order = brick_order(cells)
-        return cls.from_cells(cells[order], surfels[order], voxel)
 
     @cached_property
     def grid(self) -> SurfelGrid:

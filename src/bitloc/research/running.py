@@ -13,6 +13,7 @@ import numpy as np
 from bitloc.engine.devices import DEVICES, require_device
 from bitloc.errors import BitlocError
 from bitloc.geometry.trajectory import Trajectory
+from bitloc.io.drafts import drafted
 from bitloc.io.drives import Drive, as_drive
 from bitloc.learning.paper import team
 from bitloc.learning.paper.metrics import MetricsLog
@@ -74,7 +75,8 @@ def run_study(
         if action == "diagnose":
             result = StudyResult(folder / "diagnostics.html", diagnostics=work.diagnose())
             if lead:
-                (folder / "diagnostics.json").write_text(json.dumps(result.diagnostics, indent=1))
+                with drafted(folder / "diagnostics.json") as draft:
+                    draft.write_text(json.dumps(result.diagnostics, indent=1))
                 plots.write_diagnostics(result.path, result.diagnostics)
             return result
         ablating = action == "ablate"
@@ -144,7 +146,7 @@ def summary(rows: list[dict[str, Any]]) -> str:
 
 
 def _write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as stream:
+    with drafted(path) as draft, draft.open("w", newline="", encoding="utf-8") as stream:
         writer = csv.DictWriter(stream, list(rows[0]))
         writer.writeheader()
         writer.writerows(rows)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from bitloc.engine.cpu import SPAN
+from bitloc.geometry.poses import transform
 from bitloc.jit import inline, kernel
 
 GROUP = SPAN
@@ -32,6 +33,10 @@ class Places:
     @cached_property
     def tree(self) -> KDTree:
         return KDTree(self.positions)
+
+    def bounds(self, T_map_local: np.ndarray) -> np.ndarray:
+        """(2, 3) their lowest and highest coordinates in the map's frame."""
+        return np.percentile(transform(T_map_local, self.positions), (0, 100), axis=0)
 
     def decode(
         self, sums: np.ndarray, temperature: float, count: int, allowed: np.ndarray | None = None,

@@ -104,7 +104,7 @@ class Site:
 
     def bounds(self) -> np.ndarray:
         """(2, 3) the lowest and highest coordinates at which the site expects a sensor."""
-        return np.percentile(transform(self.T_map_local, self.finder.places.positions), (0, 100), axis=0)
+        return self.finder.places.bounds(self.T_map_local)
 
     def __str__(self) -> str:
         fine, places = self.finder.surfaces.fine, self.finder.places

@@ -17,6 +17,7 @@ from filelock import FileLock
 from scipy.sparse.csgraph import connected_components
 
 from bitloc.errors import BitlocError
+from bitloc.io.drafts import drafted
 from bitloc.io.tables import read_text
 
 _FORMAT, _VERSION = "bitloc-structures", 1
@@ -105,12 +106,8 @@ class StructureDictionary:
                     entry.features, entry.provisional, entry.last_seen = centre, False, now
                     entry.count += twin.count
                     contents.entries.remove(twin)
-            draft = self.path.with_name(self.path.name + ".new")
-            with draft.open("w", encoding="utf-8") as file:
-                json.dump({"format": _FORMAT, "version": _VERSION, **asdict(contents)}, file, indent=1)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
+            with drafted(self.path) as draft:
+                draft.write_text(json.dumps({"format": _FORMAT, "version": _VERSION, **asdict(contents)}, indent=1))
         return entry
 
     def _load(self) -> Contents:

@@ -118,9 +118,8 @@ def fit_quadrics(means: np.ndarray, cell: float) -> np.ndarray:
 @inline
 def _quadric_system(near: np.ndarray, count: int, system: np.ndarray) -> None:
     """For the terms 1, u, v, u², uv and v², with the heights and then (1, 0, ...) as right-hand sides."""
-    s = su = sv = uu = uv = vv = uuu = uuv = uvv = vvv = u4 = u3v = u2v2 = uv3 = v4 = z = zu = zv = zuu = zuv = zvv = (
-        0.0
-    )
+    s = su = sv = uu = uv = vv = uuu = uuv = uvv = vvv = u4 = u3v = u2v2 = uv3 = v4 = 0.0
+    z = zu = zv = zuu = zuv = zvv = 0.0
     for n in range(count):
         u, v, h = near[0, n], near[1, n], near[2, n]
         a, b, c = u * u, u * v, v * v
@@ -128,14 +127,8 @@ def _quadric_system(near: np.ndarray, count: int, system: np.ndarray) -> None:
         s, su, sv, uu, uv, vv = s + w, su + w * u, sv + w * v, uu + w * a, uv + w * b, vv + w * c
         uuu, uuv, uvv, vvv = uuu + w * a * u, uuv + w * a * v, uvv + w * c * u, vvv + w * c * v
         u4, u3v, u2v2, uv3, v4 = u4 + w * a * a, u3v + w * a * b, u2v2 + w * a * c, uv3 + w * b * c, v4 + w * c * c
-        z, zu, zv, zuu, zuv, zvv = (
-            z + w * h,
-            zu + w * h * u,
-            zv + w * h * v,
-            zuu + w * h * a,
-            zuv + w * h * b,
-            zvv + w * h * c,
-        )
+        z, zu, zv = z + w * h, zu + w * h * u, zv + w * h * v
+        zuu, zuv, zvv = zuu + w * h * a, zuv + w * h * b, zvv + w * h * c
     table = (
         (s, su, sv, uu, uv, vv, z, 1.0),
         (su, uu + _SLOPE_PRIOR, uv, uuu, uuv, uvv, zu, 0.0),

@@ -11,6 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from bitloc.errors import BitlocError
 from bitloc.geometry.poses import checked_pose, make_pose
+from bitloc.io.drafts import drafted
 from bitloc.io.faults import reading
 from bitloc.io.tables import read_text
 
@@ -62,7 +63,8 @@ class ImuCalibration:
         """To a new file, or over an earlier calibration."""
         read_mounting(self)
         check_destination(Path(path))
-        Path(path).write_text(json.dumps(self.to_json(), indent=1) + "\n", "utf-8")
+        with drafted(Path(path)) as draft:
+            draft.write_text(json.dumps(self.to_json(), indent=1) + "\n", "utf-8")
 
 
 def check_destination(path: Path) -> None:
