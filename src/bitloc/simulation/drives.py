@@ -19,7 +19,7 @@ from bitloc.simulation import raycast
 from bitloc.simulation.paint import Paint
 from bitloc.simulation.scene import Scene
 from bitloc.simulation.scenes import SCENES
-from bitloc.simulation.sensors import Sensor
+from bitloc.simulation.sensors import Echoes, Sensor
 from bitloc.simulation.world import solid
 
 _SWEEP_KNOTS = 9
@@ -51,6 +51,9 @@ class SimulatedDrive:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Scan:
+        return self.echoes(index).scan()
+
+    def echoes(self, index: int) -> Echoes:
         stamp, sensor = float(self.stamps[index]), self.sensor
         rng = np.random.default_rng([*self._seed, 3, index % len(self)])
         directions, times = sensor.rays(stamp)
@@ -68,9 +71,9 @@ class SimulatedDrive:
             places = np.einsum("nij,nj->ni", poses[:, :, :3], rays) + poses[:, :, 3]
             brightness *= self.paint.gains(places, rays, self._seed[0], rng)
         ranges += rng.normal(0, sensor.noise, len(ranges))
-        seen = np.isfinite(ranges) & (ranges > 0.3) & (rng.random(len(ranges)) > _DROPOUT)
+        ranges[rng.random(len(ranges)) <= _DROPOUT] = np.inf
         intensity = (255 * brightness + rng.normal(0, 2, len(ranges))).clip(0, 255)
-        return Scan(directions[seen] * ranges[seen, None], intensity[seen], times[seen] if self._skew else None, stamp)
+        return Echoes(directions, ranges, intensity, times if self._skew else None, stamp)
 
     def poses_at(self, stamps: np.ndarray) -> np.ndarray:
         """T_world_sensor at any instants."""

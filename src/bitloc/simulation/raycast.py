@@ -137,3 +137,14 @@ def cast(
         if best < max_range:
             ranges[ray] = best
     return ranges, brightness
+
+
+@kernel
+def first_hits(directions: np.ndarray, solids: np.ndarray) -> np.ndarray:
+    """The range from the origin to the nearest of a few solids, or infinity."""
+    ranges = np.full(len(directions), np.inf)
+    for s in range(len(solids)):
+        for ray in range(len(directions)):
+            direction = directions[ray, 0], directions[ray, 1], directions[ray, 2]
+            ranges[ray] = min(ranges[ray], _hit(solids, s, (0.0, 0.0, 0.0), direction, 0.0))
+    return ranges

@@ -181,6 +181,30 @@ def corridor(fixed: Rng, daily: Rng, length: float = 50.0) -> Scene:
     )
 
 
+def warehouse(fixed: Rng, daily: Rng, aisles: int = 4, bays: int = 9, turnover: float = 0.3) -> Scene:
+    """Aisles of identical racks. Only the loads tell them apart, and each day the share `turnover` is another."""
+    bay, pitch, tiers = 2.8, 2.4 + fixed.uniform(2.8, 3.4), (0.1, 1.9, 3.7)
+    east, north = 17 + bays * bay, 5 + aisles * pitch + 2.6
+    world = World((east + 5, north + 5), fixed)
+    props.walls(world, (5, 5), (east, north), 7)
+    world.box(((5 + east) / 2, (5 + north) / 2, 7), (east - 4, north - 4, 0.2))
+    world.box((5.7, fixed.uniform(8, north - 3), 0), (1.4, fixed.uniform(2, 5), 2.6))
+    for y in (6.3 + pitch * np.arange(aisles + 1)[:, None] + (-0.6, 0.6)).ravel():
+        for x in 11 + bay * np.arange(bays + 1):
+            world.box((x, y, 0), (0.1, 1.1, 5.5))
+        for z in tiers:
+            world.box((11 + bays * bay / 2, y, z - 0.1), (bays * bay, 1.1, 0.1))
+            for x in 11 + bay / 2 * (0.5 + np.arange(2 * bays)):
+                usual, today = fixed.random(2), daily.random(3)
+                stocked, height = today[:2] if today[2] < turnover else usual
+                if stocked < 0.75:
+                    world.box((x, y, z), (1.1, 1.0, 0.7 + 0.8 * height))
+    ends = np.array([8.5, east - 3])
+    snake = [(x, 6.3 + pitch * (row + 0.5), 0) for row in range(aisles) for x in ends[:: -1 if row % 2 else 1]]
+    route = Route(np.array(snake), speed=1.5, sensor_height=1.0, lane=0.3, corner_m=0.8)
+    return Scene(world, route, SpinningSensor(16, 900, 15, -15))
+
+
 def _cut(waypoints: list | np.ndarray, length: float) -> np.ndarray:
     """The first `length` metres of a polyline, a point a metre."""
     points = np.array(waypoints, float)
@@ -191,7 +215,7 @@ def _cut(waypoints: list | np.ndarray, length: float) -> np.ndarray:
 SCENES: dict[str, Callable[..., Scene]] = {
     scene.__name__: scene
     for scene in (
-        town, underpass, car_park, terrain, courtyard, orchard, corridor, tunnel, pipe, gallery, hall, apron,
-        hills, dunes, river_bed, open_pit,
+        town, underpass, car_park, terrain, courtyard, orchard, corridor, warehouse, tunnel, pipe, gallery, hall,
+        apron, hills, dunes, river_bed, open_pit,
     )
 }  # fmt: skip

@@ -1,8 +1,12 @@
-"""Beam patterns."""
+"""Beam patterns, and what comes back along them."""
 
 from dataclasses import dataclass
 
 import numpy as np
+
+from bitloc.geometry.scan import Scan
+
+_BLIND_M = 0.3
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,19 @@ class NarrowSensor:
 
 
 Sensor = SpinningSensor | NarrowSensor
+
+
+@dataclass(frozen=True, eq=False)
+class Echoes:
+    """Every ray of a sweep, in the sensor's frame. One that brought nothing back has an infinite range."""
+
+    directions: np.ndarray
+    ranges: np.ndarray
+    intensity: np.ndarray
+    times: np.ndarray | None
+    stamp: float
+
+    def scan(self) -> Scan:
+        seen = np.flatnonzero(np.isfinite(self.ranges) & (self.ranges > _BLIND_M))
+        points = self.directions.take(seen, axis=0) * self.ranges[seen, None]
+        return Scan(points, self.intensity[seen], None if self.times is None else self.times[seen], self.stamp)
