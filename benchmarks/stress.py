@@ -41,7 +41,7 @@ KINDS = {
 }
 """Metres between mapping scans, and the scene's options. The slowest come first, so that the cores finish together."""
 REPEATING = ("tunnel", "gallery", "apron", "hall", "pipe")
-"""Every place in these has an exact twin, so a tracker gets no initial pose: it could not notice being carried there."""
+"""Every place in these has an exact twin. A tracker could not notice being carried there, so gets no initial pose."""
 STEPS = 300
 
 SENSORS = {

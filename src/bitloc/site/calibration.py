@@ -38,6 +38,10 @@ class Calibration:
         turn_cost = 0.0 if all_round else 6.0  # the metres that facing 60° another way counts as
         return _nearest(*self._keys[:2], pose, turn_cost, min(count, len(self.poses)))
 
+    def impostor_fit(self, pose: np.ndarray, all_round: bool = True) -> float:
+        """The best that mapping scans from near a pose fitted anywhere else."""
+        return float(self.impostor_fits[self.nearest(pose, all_round)].max())
+
     def gap(self, impostor_fit: float) -> float:
         """Between the usual fit and an impostor's, which is the scale on which fits are judged."""
         return max(self.usual_fit - impostor_fit, 0.15 * self.usual_fit)

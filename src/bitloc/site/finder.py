@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from bitloc.site.calibration import Calibration
 from bitloc.site.candidates import Candidate, Matcher, by_fit
 from bitloc.site.challenge import challenge
 from bitloc.site.diffusion_proposer import DiffusionProposer, RecentViews
+from bitloc.site.drops import without_drops
 from bitloc.site.estimate import Estimate, State
 from bitloc.site.places import Places
 from bitloc.site.proposer import Proposer
@@ -24,6 +26,9 @@ from bitloc.site.region import EVERYWHERE, Region
 from bitloc.site.sample import Sample
 from bitloc.site.sensor import SensorProfile, View
 from bitloc.site.terrain import Terrain
+
+Finding = tuple[Estimate, list[Candidate]]
+"""With every candidate that was tried, best first."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Effort:
 
 
 QUICK, THOROUGH = Effort(8, 2, 10, 4, 3, 0), Effort(32, 12, 48, 14, 6, 3)
+WIDEST_SEARCH_M = 60.0
+"""How far around a position a site with no network is searched at most."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +65,13 @@ class Finder:
         return self.proposer is None and self.terrain is None
 
     def locate(self, scan: Scan, region: Region = EVERYWHERE) -> Estimate:
-        return self.query(scan, region).locate()[0]
+        """Rain is looked for only in a scan that the quick search does not settle."""
+        query = self.query(scan, region)
+        estimate, found = query.quickly()
+        if estimate.T_map_sensor is not None:
+            return estimate
+        dry = without_drops(scan)
+        return (query.thoroughly(found) if dry is scan else self.query(dry, region).locate())[0]
 
     def query(self, scan: Scan, region: Region = EVERYWHERE, recent: RecentViews | None = None) -> "Query":
         view = self.sensor.view(scan)
@@ -98,41 +111,77 @@ class Query:
     matcher: Matcher
     region: Region
 
-    def locate(self, known: Sequence[Candidate] = ()) -> tuple[Estimate, list[Candidate]]:
-        """The estimate, and every candidate, best first, `known` ones included.
+    def locate(self, known: Sequence[Candidate] = ()) -> Finding:
+        """A quick search settles a scan that fits far better than anything else could. The rest get a thorough one."""
+        estimate, found = self.quickly(known)
+        return (estimate, found) if estimate.T_map_sensor is not None else self.thoroughly(found)
 
-        On bare ground its shape alone decides. Where things stand on it they are tried first, and its shape second.
-        """
-        finder = self.finder
-        ground = finder.terrain and Ground.of(self.matcher.sample.points)
-        estimate, found = (Estimate(State.SEARCHING), []) if ground and ground.bare else self._by_structure(known)
+    def quickly(self, known: Sequence[Candidate] = ()) -> Finding:
+        return self._by_structure(QUICK, self.region.keep(list(known)))
+
+    def thoroughly(self, found: list[Candidate]) -> Finding:
+        """On bare ground its shape alone decides. Things that stand on it are tried first, and its shape second."""
+        finder, ground, (estimate, found) = self.finder, self._ground, self._by_structure(THOROUGH, found)
         if estimate.T_map_sensor is not None or not (ground and finder.terrain):
             return estimate, found
         by_ground, best = finder.terrain.locate(ground, self.matcher, finder.places.positions, self.region)
-        if best is None or by_ground.T_map_sensor is None:
+        if best is None:
             return by_ground if ground.bare else estimate, found
-        return replace(by_ground, T_map_sensor=by_ground.T_map_sensor @ self.view.T_level_sensor), [best, *found]
+        return self._of_sensor(by_ground), [best, *found]
 
-    def _by_structure(self, known: Sequence[Candidate]) -> tuple[Estimate, list[Candidate]]:
-        """A quick search settles a scan that fits far better than anything else could. The rest get a thorough one."""
-        matcher, region, finder, found = self.matcher, self.region, self.finder, self.region.keep(list(known))
+    def is_outdone(self, chosen: Candidate) -> bool:
+        """Whether a place fits clearly better than the one that a hint chose. A hint may choose between look-alikes,
+        but not overrule the scan. It is checked only if a look-alike could fit as well as that place does."""
+        finder, calibration = self.finder, self.finder.calibration
+        impostor = calibration.impostor_fit(chosen.pose, finder.sensor.all_round)
+        if chosen.fit >= impostor + verdict.CLEAR_OF_IMPOSTORS * calibration.gap(impostor):
+            return False
+        around = Region(chosen.pose[:3, 3], np.eye(3)[:2], WIDEST_SEARCH_M, trusted=False)
+        return any(
+            other.fit > chosen.fit + verdict.CLEAR_LEAD and other.differs_from(chosen.pose)
+            for other in replace(self, region=EVERYWHERE if finder.proposer else around)._searched(THOROUGH, [])
+        )
+
+    @cached_property
+    def _ground(self) -> Ground | None:
+        return Ground.of(self.matcher.sample.points) if self.finder.terrain else None
+
+    @cached_property
+    def _correlated(self) -> np.ndarray:
+        """With no network, a few hypotheses cost as much as many."""
+        return self.finder.proposals(self.view, THOROUGH.hypotheses, self.region)
+
+    def _by_structure(self, effort: Effort, found: list[Candidate]) -> Finding:
+        matcher, region, finder = self.matcher, self.region, self.finder
+        if self._ground and self._ground.bare:
+            return Estimate(State.SEARCHING), []
         if len(matcher.sample.scored) < verdict.MIN_POINTS:
             return Estimate(State.SEARCHING, reason=verdict.TOO_LITTLE), found
         if finder.proposer is None and region is EVERYWHERE:
             return Estimate(State.SEARCHING, reason=verdict.NO_NETWORK), found
-        for effort in (QUICK, THOROUGH):
-            hypotheses = finder.proposals(self.view, effort.hypotheses, region)
-            if effort is THOROUGH:
-                hypotheses = np.vstack([hypotheses, self._levelled_otherwise(hypotheses)])
-            seeds = matcher.seeds(hypotheses, effort.at_any_heading, effort.seeds)
-            found += region.keep(matcher.register(matcher.approach(seeds, effort.approached), effort.scored))
-            for candidate in by_fit(found)[: effort.persisted]:
-                found += region.keep(matcher.persist(candidate.pose))
-            estimate, best = challenge(matcher, found, finder.calibration, region, finder.sensor, effort is THOROUGH)
-            if estimate.T_map_sensor is not None and best:
-                T_local_sensor = estimate.T_map_sensor @ self.view.T_level_sensor
-                return replace(estimate, T_map_sensor=T_local_sensor), [best, *by_fit(found)]
-        return estimate, by_fit(found)
+        found = self._searched(effort, found)
+        estimate, best = challenge(matcher, found, finder.calibration, region, finder.sensor, effort is THOROUGH)
+        if estimate.T_map_sensor is None or best is None:
+            return estimate, by_fit(found)
+        if region is not EVERYWHERE and region.trusted and self.is_outdone(best):
+            return Estimate(State.SEARCHING, fit=best.fit, reason=verdict.AGAINST_HINT), by_fit(found)
+        return self._of_sensor(estimate), [best, *by_fit(found)]
+
+    def _searched(self, effort: Effort, known: list[Candidate]) -> list[Candidate]:
+        """The known candidates, and those that so much effort finds."""
+        matcher, region, finder, count = self.matcher, self.region, self.finder, effort.hypotheses
+        hypotheses = finder.proposals(self.view, count, region) if finder.proposer else self._correlated[:count]
+        if effort is THOROUGH:
+            hypotheses = np.vstack([hypotheses, self._levelled_otherwise(hypotheses)])
+        seeds = matcher.seeds(hypotheses, effort.at_any_heading, effort.seeds)
+        found = known + region.keep(matcher.register(matcher.approach(seeds, effort.approached), effort.scored))
+        for candidate in by_fit(found)[: effort.persisted]:
+            found += region.keep(matcher.persist(candidate.pose))
+        return found
+
+    def _of_sensor(self, estimate: Estimate) -> Estimate:
+        """From one of the levelled view."""
+        return replace(estimate, T_map_sensor=estimate.T_map_sensor @ self.view.T_level_sensor)
 
     def _levelled_otherwise(self, hypotheses: np.ndarray) -> np.ndarray:
         """Hypotheses in case the scan levelled itself on the wrong plane: as mapping scans there did, or not at all."""

@@ -34,7 +34,8 @@ class Sample:
         self.scored_at = scored
         self.scored_upright = (kinds[mixed[scored]] == UPRIGHT) | bare
         self.weights = _footprint_weights(self.scored, scale / 12)
-        self._scale = scale
+        self.footprint, self._scale = float(self.weights.sum()), scale
+        """How many cells of the plan the scored points cover."""
 
     @cached_property
     def blocks(self) -> np.ndarray:

@@ -16,8 +16,20 @@ from bitloc.site.candidates import Candidate
 from bitloc.site.sample import Sample
 
 MIN_POINTS = 60
+CLEAR_LEAD = 0.1
+"""A difference of fits that chance and parked cars seldom make."""
+_LEAST_LEAD, _LEAD_OF_GAP = 0.035, 0.35
+LEAST_OF_USUAL = 0.45
+"""The share of the usual fit below which a pose is no candidate."""
+_LEAST_FIT = 0.12
+# Heights above the impostors' fit, as shares of the gap from that to the usual fit.
+ABOVE_IMPOSTORS, CLEAR_OF_IMPOSTORS, _FAR_ABOVE_IMPOSTORS = 0.4, 0.5, 0.8
+_TWIN, _CLOSE_TWIN, _CLOSE_TWIN_FIT = 0.6, 0.8, 0.5  # two shares of the usual fit, and a fit
+_WIDE_LEAD, _WIDE_LEAD_OF_FIT = 0.12, 0.13
 _FAR_M, _FAR_DEG = 1.8, 15.0
 _MIN_FOOTPRINT, _SMALL_FOOTPRINT = 8, 20
+_PARTIAL = 0.65  # of the footprint that mapping scans had
+_LUCKY_LEAD, _LUCKY_FIT = 1.3, 0.55  # each for a footprint of one cell; they fall with its root
 
 TOO_LITTLE = "the scan shows too little structure"
 NO_MATCH = "no mapped place fits the scan well enough"
@@ -25,6 +37,7 @@ AMBIGUOUS = "another pose fits about as well"
 UNCONSTRAINED = "the surroundings leave a direction free"
 NO_NETWORK = "a map-only site needs an initial pose or a GNSS hint"
 LOOK_ALIKE = "the scan fits no better than one from a look-alike place would"
+AGAINST_HINT = "a place outside the hint fits better"
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,37 +65,47 @@ class Case:
 
     def objection(self, calibration: Calibration, thorough: bool) -> str:
         """Why the best candidate is not to be believed, or "". A quick search may have missed rivals, so needs more."""
-        usual, footprint = calibration.usual_fit, self.sample.weights.sum()
+        footprint, gap = self.sample.footprint, calibration.gap(self.impostor_fit)
         rival_fit = max((rival.fit for rival in self._far_rivals), default=0.0) if thorough else self.rival_fit
-        gap = calibration.gap(self.impostor_fit)
         support = net_fit(self.best.fit, self.conflict, calibration.usual_conflict)
         lead = net_fit(self.best.fit, self.conflict, max(calibration.usual_conflict, self.rival_conflict)) - rival_fit
         if self.best.counted < MIN_POINTS or footprint < _MIN_FOOTPRINT:
             return TOO_LITTLE
-        if support < max(0.45 * usual, 0.12):
+        if support < max(LEAST_OF_USUAL * calibration.usual_fit, _LEAST_FIT):
             return NO_MATCH
-        if lead < min(max(0.35 * gap, 0.035), 0.1) or not all(
+        if lead < min(max(_LEAD_OF_GAP * gap, _LEAST_LEAD), CLEAR_LEAD) or not all(
             beats(self.sample, self.best, rival) for rival in self.rivals
         ):
             return AMBIGUOUS
         # A corner or a doorway has more look-alikes than any search will find.
-        if footprint < _SMALL_FOOTPRINT and not (thorough and lead >= 1.3 / math.sqrt(footprint)):
+        if footprint < _SMALL_FOOTPRINT and not (thorough and lead >= _LUCKY_LEAD / math.sqrt(footprint)):
             return TOO_LITTLE
+        clear = (thorough or lead >= CLEAR_OF_IMPOSTORS * gap) and self._stands_out(
+            calibration, support, rival_fit, thorough
+        )
+        return "" if clear else LOOK_ALIKE
 
+    def _stands_out(self, calibration: Calibration, support: float, rival_fit: float, thorough: bool) -> bool:
+        """From the impostors that the build found at this place."""
+        usual, footprint = calibration.usual_fit, self.sample.footprint
         # The fewer cells a scan covers, the more of a middling fit can be luck.
-        support -= 0.55 * math.sqrt(max(usual - support, 0.0) / footprint)
+        support -= _LUCKY_FIT * math.sqrt(max(usual - support, 0.0) / footprint)
+        above = (support - self.impostor_fit) / calibration.gap(self.impostor_fit)
         # A scan that sees less than the mapping scans did is easier to mistake than they were.
-        partial, above = footprint < 0.65 * self.usual_footprint, (support - self.impostor_fit) / gap
-        if not thorough:
-            believed = above >= 0.5 and lead >= 0.5 * gap and not partial
-        elif self.impostor_fit > max(0.8 * usual, 0.5):
-            believed = above >= 0.4 and not partial
+        partial = footprint < _PARTIAL * self.usual_footprint
+        if calibration.bare:  # any smooth ground fits much of any other, and its cells are no separate witnesses
+            believed = above >= _FAR_ABOVE_IMPOSTORS and (thorough or not partial)
+        elif not thorough:
+            believed = above >= CLEAR_OF_IMPOSTORS and not partial
+        elif self.impostor_fit > max(_CLOSE_TWIN * usual, _CLOSE_TWIN_FIT):
+            believed = above >= ABOVE_IMPOSTORS and not partial
         else:
-            believed = above >= (0.8 if partial else 0.4) or support - rival_fit >= 0.12 + 0.13 * support
+            leads_widely = support - rival_fit >= _WIDE_LEAD + _WIDE_LEAD_OF_FIT * support
+            believed = leads_widely or above >= (_FAR_ABOVE_IMPOSTORS if partial else ABOVE_IMPOSTORS)
         # Between twins, a scan that fits neither as well as usual must not be decided by a few parked cars.
-        if believed and max(self.impostor_fit, rival_fit) > 0.6 * usual and above < 0.8:
-            believed = all(wins_throughout(self.sample, self.best, rival) for rival in self._far_rivals)
-        return "" if believed else LOOK_ALIKE
+        if believed and max(self.impostor_fit, rival_fit) > _TWIN * usual and above < _FAR_ABOVE_IMPOSTORS:
+            return all(wins_throughout(self.sample, self.best, rival) for rival in self._far_rivals)
+        return believed
 
 
 def net_fit(fit: float, conflict: float, excused: float) -> float:

@@ -22,7 +22,6 @@ _CARRIED, _BORN = 6, 3
 _WINDOW, _LEAST_VIEWS = 10, 4
 _NEW_VIEW_DEG = 12.0
 _DROPPED = 0.15  # behind the best fit of a scan
-_LEAD = 0.1
 
 
 @dataclass(eq=False)
@@ -42,7 +41,10 @@ class Hypotheses:
         self, matcher: Matcher, frame: Frame, found: list[Candidate], born: Callable[[Sighting], Track]
     ) -> Hypothesis | None:
         """Follow each to this scan, and start new ones from what the search found. Returns one that has won."""
-        floor = max(0.45 * self._calibration.usual_fit, max((c.fit for c in found), default=0.0) - _DROPPED)
+        floor = max(
+            verdict.LEAST_OF_USUAL * self._calibration.usual_fit,
+            max((c.fit for c in found), default=0.0) - _DROPPED,
+        )
         kept: list[Hypothesis] = []
 
         def is_new(candidate: Candidate) -> bool:
@@ -76,7 +78,7 @@ class Hypotheses:
         fit = np.mean([verdict.net_fit(c.fit, m.conflict(c), calibration.usual_conflict) for m, c in leader.views])
         near = np.concatenate([calibration.nearest(candidate.pose, self._all_round) for _, candidate in leader.views])
         impostor = calibration.impostor_fits[near].mean()
-        if fit < max(impostor + 0.4 * calibration.gap(impostor), 0.55 * calibration.usual_fit):
+        if fit < max(impostor + verdict.ABOVE_IMPOSTORS * calibration.gap(impostor), 0.55 * calibration.usual_fit):
             return False
         rivals = [other.pose for other in by_fit(others) if other.differs_from(here) and other.fit > 0.6 * fit][:8]
         return all(self._outlasts(leader, rival @ invert(here)) for rival in rivals)
@@ -87,7 +89,8 @@ class Hypotheses:
         for matcher, mine in leader.views:
             motion = rotated(T_rival_leader, mine.motion) if len(mine.motion) else None
             (theirs,) = matcher.register((T_rival_leader @ mine.pose)[None], 1, motion)
-            if theirs.fit > mine.fit + _LEAD / 2:
+            if theirs.fit > mine.fit + verdict.CLEAR_LEAD / 2:
                 return False
-            wins += mine.fit > theirs.fit + _LEAD and verdict.wins_throughout(matcher.sample, mine, theirs)
+            leads = mine.fit > theirs.fit + verdict.CLEAR_LEAD
+            wins += leads and verdict.wins_throughout(matcher.sample, mine, theirs)
         return wins >= 2

@@ -11,12 +11,14 @@ from bitloc.site import verdict
 from bitloc.site.candidates import DISTINCT_M, Candidate
 from bitloc.site.challenge import LOOSEST_M
 from bitloc.site.diffusion_proposer import RecentViews
+from bitloc.site.drops import without_drops
 from bitloc.site.estimate import Estimate, State
-from bitloc.site.finder import Query
+from bitloc.site.finder import WIDEST_SEARCH_M, Query
 from bitloc.site.proposer import Proposer
 from bitloc.site.region import EVERYWHERE, Region
 from bitloc.site.site import Near, Site
 from bitloc.tracking.base import Tracker
+from bitloc.tracking.habit import Habit
 from bitloc.tracking.hypotheses import Hypotheses
 from bitloc.tracking.motion import POSE, Motion
 from bitloc.tracking.reckoning import MIN_POINTS, Reckoner
@@ -31,9 +33,10 @@ _HINT_SCANS = 2
 # Shares of the site's usual fit: to stay on the map, and to get onto it with no global search behind the pose.
 _STAY, _JOIN = 0.35, 0.65
 _EXTRA_CONFLICT = 0.05
-_CLEAR_LEAD = 0.1
-_TRUSTED_FALL = 0.14  # of the fit from one scan to the next, while the network agrees with the track
+_HINT_SLACK = 0.02  # how much better than at the initial pose a scan may fit elsewhere
 _VICINITY_M = 15.0
+_OTHER_PLACE_M, _OTHER_PLACE_DEG = 1.5, 15.0
+_KEYFRAMES_A_SCALE = 7
 _SEARCH_EVERY = 5  # scans, while coasting
 
 
@@ -48,7 +51,8 @@ class Localizer(Tracker):
         self._hypotheses = Hypotheses(self._calibration, site.sensor.scale, site.sensor.all_round)
         self._watchdog = Watchdog(site.finder.proposer) if isinstance(site.finder.proposer, Proposer) else None
         self._recent = RecentViews()
-        self._usual_fit, self._coasted = 0.0, 0
+        self._habit, self._coasted = Habit(self._calibration), 0
+        self._keyframe_spacing = site.sensor.scale / _KEYFRAMES_A_SCALE
         self._most_conflict = self._calibration.usual_conflict + _EXTRA_CONFLICT
         self._learned: Motion | None = None
         self._reckoner: Reckoner | None = None
@@ -67,6 +71,7 @@ class Localizer(Tracker):
     def update(self, scan: Scan | np.ndarray, odometry: np.ndarray | None = None, near: Near | None = None) -> Estimate:
         """`odometry` is T_odom_sensor at the scan's stamp. `near`, as in `Site.locate`, narrows any search."""
         scan, region = as_scan(scan), self._vicinity() if near is None else self.site.region(near)
+        scan = self._dried(scan)
         interval, query = self._senses.advance(scan.stamp, odometry), self._finder.query(scan, region, self._recent)
         frame = Frame(query.matcher.sample.points, query.matcher.sample.phases, query.view.R_level_sensor)
         for track in [self._track] if self._track else [hypothesis.track for hypothesis in self._hypotheses.carried]:
@@ -81,6 +86,12 @@ class Localizer(Tracker):
             self._last_known, self._unseen = estimate.T_map_sensor[:3, 3], 0
         return self._published(estimate)
 
+    def _dried(self, scan: Scan) -> Scan:
+        """Rain is looked for after a scan that needed a search, and then for as long as it lasts."""
+        dry = without_drops(scan) if self._wary else scan
+        self._wary = dry is not scan
+        return dry
+
     def _with_markings(self, estimate: Estimate, scan: Scan) -> Estimate:
         """They measure the steps along a tunnel. The direction stays weak while the place along it is vague."""
         track, alignment, self._aligned = self._track, self._aligned, None
@@ -94,37 +105,48 @@ class Localizer(Tracker):
         """With no network, searches keep to where the sensor was last, more loosely the longer ago that was."""
         if self._finder.proposer or self._last_known is None:
             return EVERYWHERE
-        return Region(self._last_known, np.eye(3)[:2], min(_VICINITY_M + self._unseen, 4 * _VICINITY_M), False)
+        return Region(self._last_known, np.eye(3)[:2], min(_VICINITY_M + self._unseen, WIDEST_SEARCH_M), False)
 
     def _follow(self, track: Track, query: Query, frame: Frame) -> Estimate | None:
         """None if the track is lost."""
         if len(frame.points) < MIN_POINTS:
             return track.estimate(State.COASTING)
-        calibration, matcher = self._calibration, query.matcher
         opinion = self._watchdog.check(query, track.motion.pose[:3, 3]) if self._watchdog else Opinion.UNSURE
-        usual = self._usual_fit - (_TRUSTED_FALL if opinion is Opinion.AGREES else self._margin(track.motion.pose))
-        least = calibration.usual_fit * (_JOIN if self._coasted else _STAY)
-        sighting = sight(matcher, frame, track, max(usual, least), calibration)
-        believed = sighting.fit >= least
+        usual = self._habit.least_fit(track.motion.pose, opinion is Opinion.AGREES)
+        least = self._calibration.usual_fit * (_JOIN if self._coasted else _STAY)
+        sighting = sight(query.matcher, frame, track, max(usual, least), self._calibration)
+        plausible = sighting.fit >= least
         if self._coasted:
-            believed = believed and allows(4 * track.covariance, track.expected(frame)[0], sighting.alignment.pose)
-            doubted = believed or self._coasted % _SEARCH_EVERY == 0
-        else:
-            doubted = not believed or sighting.fit < usual or opinion is Opinion.OBJECTS
-        if doubted:
-            estimate, found = query.locate([sighting.candidate])
-            if estimate.T_map_sensor is not None:
-                return self._found(query, frame, found[0], track)
-            if sighting.fit < usual and (nearby := self._nearby(query, frame, track, found)) and nearby.fit >= usual:
-                sighting, believed = nearby, True
-            # Somewhere along a tunnel always fits as well or better, so only a pose that is fixed can be beaten.
-            beaten = (
-                found and found[0].fit > sighting.fit + _CLEAR_LEAD and _elsewhere(found[0], sighting.alignment.pose)
-            )
-            if believed and beaten and not sighting.weak():
-                return None
-            believed = believed and matcher.conflict(sighting.candidate) < self._most_conflict
-        return self._accept(track, frame, sighting) if believed else self._coast(track, query, frame)
+            plausible = plausible and _within_reach(track, frame, sighting.alignment.pose)
+            if not plausible and self._coasted % _SEARCH_EVERY:
+                return self._coast(track, query, frame)
+        elif (
+            plausible and sighting.fit >= usual and not (opinion is Opinion.OBJECTS or self._habit.broken_by(sighting))
+        ):
+            return self._accept(track, frame, sighting)
+        return self._doubt(track, query, frame, sighting, plausible, usual)
+
+    def _doubt(
+        self, track: Track, query: Query, frame: Frame, sighting: Sighting, plausible: bool, usual: float
+    ) -> Estimate | None:
+        """Run the global search, with the tracked pose as a rival. None if the track is lost."""
+        self._wary, (estimate, found) = True, query.locate([sighting.candidate])
+        if estimate.T_map_sensor is not None:
+            return self._found(query, frame, found[0], track)
+        if sighting.fit < usual and (nearby := self._nearby(query, frame, track, found)) and nearby.fit >= usual:
+            sighting, plausible = nearby, True
+        if not plausible:
+            return self._coast(track, query, frame)
+        rival = _rival_fit(found, sighting)
+        # Somewhere along a tunnel always fits as well or better, so only a pose that is fixed can be beaten.
+        if rival > sighting.fit + verdict.CLEAR_LEAD and not sighting.weak():
+            return None
+        # After an abrupt change the track is no evidence: the sensor may have been carried off as well as blocked.
+        telling = sighting.candidate.counted >= verdict.MIN_POINTS and sighting.fit > rival + verdict.CLEAR_LEAD
+        unproven = self._habit.broken_by(sighting) and not telling
+        if unproven or query.matcher.conflict(sighting.candidate) >= self._most_conflict:
+            return self._coast(track, query, frame)
+        return self._accept(track, frame, sighting)
 
     def _nearby(self, query: Query, frame: Frame, track: Track, found: list[Candidate]) -> Sighting | None:
         """A sharp turn can throw the prediction off. The search then finds the pose but, among look-alikes, cannot
@@ -132,7 +154,7 @@ class Localizer(Tracker):
         expected = track.expected(frame)[0]
         reach = 3 * track.deviation + DISTINCT_M
         near = [c for c in found if np.linalg.norm((c.pose - expected)[:2, 3]) < reach]
-        if not near or any(_elsewhere(c, near[0].pose) and c.fit > near[0].fit - _CLEAR_LEAD for c in near):
+        if not near or any(_elsewhere(c, near[0].pose) and c.fit > near[0].fit - verdict.CLEAR_LEAD for c in near):
             return None
         start = near[0].pose.copy()
         if abs(start[2, 3] - expected[2, 3]) > DISTINCT_M:
@@ -144,9 +166,8 @@ class Localizer(Tracker):
             track.motion.covariance[POSE, POSE] += track.drift
             track.drift = np.zeros((6, 6))
             track.absorb(frame, sighting.alignment, sighting.blind)
-        track.remember(frame, sighting.alignment.motion, self.site.sensor.scale / 7)
-        fresh = self._coasted or track is not self._track
-        self._usual_fit += (sighting.fit - self._usual_fit) * (1.0 if fresh else 0.3)
+        track.remember(frame, sighting.alignment.motion, self._keyframe_spacing)
+        self._habit.learn(sighting, afresh=bool(self._coasted) or track is not self._track)
         self._track, self._reckoner, self._coasted, self._hint, self._hypotheses.carried = track, None, 0, None, []
         weak, self._aligned = sighting.weak(), sighting.alignment
         return track.estimate(State.DEGRADED if weak else State.TRACKING, weak, sighting.fit)
@@ -157,7 +178,7 @@ class Localizer(Tracker):
             self._reckoner = Reckoner(track, usual_agreement=0.65)
         self._coasted += 1
         if alignment := self._reckoner.follow(frame):
-            self._reckoner.extend(frame, alignment, self.site.sensor.scale / 7)
+            self._reckoner.extend(frame, alignment, self._keyframe_spacing)
             self._aligned = alignment
             return track.estimate(State.COASTING, alignment.diagnosis.weak(alignment.pose[:3, 3]))
         # A blocked scan sees less than the map. One that sees through it was taken somewhere else.
@@ -178,7 +199,7 @@ class Localizer(Tracker):
     def _found(self, query: Query, frame: Frame, candidate: Candidate, track: Track | None) -> Estimate:
         """Go on from a pose that the global search has verified."""
         sighting = settle(query.matcher, candidate.pose, candidate.pose, candidate.motion)
-        if track and allows(4 * track.covariance, track.expected(frame)[0], candidate.pose):
+        if track and _within_reach(track, frame, candidate.pose):
             return self._accept(track, frame, sighting)
         self._lose()
         return self._accept(self._born(frame, sighting), frame, sighting, True)
@@ -196,12 +217,14 @@ class Localizer(Tracker):
         track = Track(self._motion(pose, _ROUGH_POSE * self._hint_tries))
         best = max((candidate.fit for candidate in found), default=0.0)
         sighting = sight(query.matcher, frame, track, best, self._calibration)
-        rival = max((c.fit for c in found if _elsewhere(c, sighting.alignment.pose)), default=0.0)
-        calibration = self._calibration
+        usual, needed = self._calibration.usual_fit, _rival_fit(found, sighting) - _HINT_SLACK
+        # Along a tunnel the best of many places beats the true one, by where the map happens to be densest.
+        in_tunnel = bool(sighting.weak()) and sighting.fit >= usual - verdict.CLEAR_LEAD
         if (
-            sighting.fit < max(_JOIN * calibration.usual_fit, rival - 0.02)
+            sighting.fit < _JOIN * usual
             or not allows(track.covariance, track.expected(frame)[0], sighting.alignment.pose)
             or query.matcher.conflict(sighting.candidate) > self._most_conflict
+            or (not in_tunnel and (sighting.fit < needed or query.is_outdone(sighting.candidate)))
         ):
             return None
         return self._accept(track, frame, sighting)
@@ -222,16 +245,10 @@ class Localizer(Tracker):
 
     def _lose(self) -> None:
         self._learned = self._track.motion if self._track else self._learned
-        self._track, self._reckoner, self._coasted = None, None, 0
+        self._track, self._reckoner, self._coasted, self._wary = None, None, 0, True
         self._estimate = Estimate(State.SEARCHING, reason=self._estimate.reason or verdict.NO_MATCH)
         if self._watchdog:
             self._watchdog.reset()
-
-    def _margin(self, pose: np.ndarray) -> float:
-        """The fall in fit that could mean another place: less where the build found close look-alikes."""
-        calibration = self._calibration
-        impostor = calibration.impostor_fits[calibration.nearest(pose, True)].max()
-        return min(max(0.4 * (calibration.usual_fit - impostor), 0.04), _TRUSTED_FALL)
 
     def _is_adrift(self, estimate: Estimate) -> bool:
         coasting = estimate.state is State.COASTING and estimate.covariance is not None
@@ -241,8 +258,17 @@ class Localizer(Tracker):
         return Estimate(State.SEARCHING, reason=ADRIFT) if self._is_adrift(estimate) else self.site.to_map(estimate)
 
 
+def _within_reach(track: Track, frame: Frame, pose: np.ndarray) -> bool:
+    """Allowing for a track that is twice as far off as it believes."""
+    return allows(4 * track.covariance, track.expected(frame)[0], pose)
+
+
+def _rival_fit(found: list[Candidate], sighting: Sighting) -> float:
+    return max((other.fit for other in found if _elsewhere(other, sighting.alignment.pose)), default=0.0)
+
+
 def _elsewhere(rival: Candidate, pose: np.ndarray) -> bool:
     """The same spot on another storey does not count: parked cars decide which of those fits best."""
     flattened = rival.pose.copy()
     flattened[2, 3] = pose[2, 3]
-    return apart(flattened, pose, 1.5, 15.0)
+    return apart(flattened, pose, _OTHER_PLACE_M, _OTHER_PLACE_DEG)

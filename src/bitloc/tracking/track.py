@@ -21,7 +21,6 @@ from bitloc.tracking.sensing import Interval
 _UNMEASURED = 1e4 * np.eye(6)
 _WELL_SEEN = 4 * SEEN
 _SWEEP_TWIST_ERROR = np.array([1.0] * 3 + [0.1] * 3)
-_SUDDEN_SWEEP_M = 0.5  # 5 m/s more or less than the scan before
 _KEYFRAME_POINTS, _KEYFRAMES = 70_000, 16
 _DENSE = 8000  # points: sparser scans are kept closer together, to fill in the surfaces
 
@@ -106,8 +105,7 @@ class Track:
         # Where few things fix a direction, each at one moment of the sweep, a false motion can fit as well as the true.
         if len(alignment.motion) and self._sweep_twist.any():
             surprise = (alignment.motion - self.expected(frame)[1])[:3]
-            if surprise @ surprise > _SUDDEN_SWEEP_M**2:
-                covariance[:3, :3] += np.outer(surprise, surprise)
+            covariance[:3, :3] += np.outer(surprise, surprise)
         if blind is not None and np.linalg.norm(new := blind - self.held[:3, :3] @ blind) > 0.3:
             along = np.append(new, np.zeros(3)) / np.linalg.norm(new)
             self.held, covariance = (
