@@ -1,6 +1,4 @@
-import csv
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,96 +7,42 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 import bitloc
-from bitloc import BitlocError, BitlocWarning, Localizer, Odometry, Scan, Settings
-from bitloc.cli.main import main
-from bitloc.geometry.poses import invert, make_pose, pose_difference, yaw_rotation
-from bitloc.io.imu import read_imu
-from bitloc.registration.steps import moved, screw_step, step_between
+from bitloc import BitlocError, Localizer, Odometry, Scan, Settings
+from bitloc.geometry.poses import invert, make_pose, yaw_rotation
+from bitloc.registration.steps import moved
 from bitloc.simulation import SpinningSensor, simulate
 from bitloc.site import verdict
 from bitloc.tracking import sighting, watchdog
-from bitloc.tracking.motion import Motion
-from bitloc.tracking.sensing import Interval, Senses
+from tests.tracks import (
+    NOTHING,
+    SHORT_SIGHTED,
+    assert_honest,
+    deviations,
+    errors,
+    recorded,
+    states,
+    town_drive,
+    town_lap,
+    underpass_drive,
+)
 
 seeds = st.integers(0, 2**32 - 1)
-NOTHING = np.empty((0, 3))
-
-
-def recorded(drive, count=None):
-    return [drive[n] for n in range(min(count or len(drive), len(drive)))], drive.trajectory.poses[:count]
-
-
-def errors(estimates, truths):
-    return np.array(
-        [
-            np.inf if e.T_map_sensor is None else pose_difference(e.T_map_sensor, T)[0]
-            for e, T in zip(estimates, truths, strict=True)
-        ]
-    )
-
-
-def deviations(estimates):
-    return np.array([np.inf if e.covariance is None else np.sqrt(np.trace(e.covariance[:3, :3])) for e in estimates])
-
-
-def states(estimates):
-    return np.array([str(estimate.state) for estimate in estimates])
-
-
-def assert_honest(estimates, truths):
-    """No pose is further off than it admits."""
-    assert (errors(estimates, truths) <= np.maximum(3 * deviations(estimates), 0.3)).all()
 
 
 @pytest.fixture(scope="module")
 def drive():
-    """At 10 Hz through the site of the `site` fixture, on another day."""
-    return simulate("town", 21, day=2, reverse=True, length=300, spacing=0.8)
+    return town_drive()
 
 
 @pytest.fixture(scope="module")
-def lap(drive):
-    scans, truths = recorded(drive, 164)
-    return scans[4:], truths[4:]
+def lap():
+    return town_lap()
 
 
 @pytest.fixture(scope="module")
 def underpass():
-    sensor = SpinningSensor(max_range=30)
-    mapping = simulate("underpass", 5, length=120, sensor=sensor, spacing=1.5)
-    later = simulate("underpass", 5, day=1, reverse=True, length=120, sensor=sensor, spacing=0.8)
-    return bitloc.build(mapping, mapping.trajectory, steps=300), later, *recorded(later)
-
-
-@given(seeds)
-def test_the_filter_spreads_its_covariance_as_sampled_motions_do(seed):
-    rng = np.random.default_rng(seed)
-    start, twist = (
-        make_pose(Rotation.from_quat(rng.normal(size=4)).as_matrix(), rng.normal(size=3)),
-        rng.normal(0, [5] * 3 + [0.3] * 3),
-    )
-    motion = Motion(start, np.diag([1e-4] * 6), Settings(acceleration=0.1, angular_acceleration=0.05), np.zeros(3))
-    motion.set_twist(twist, np.full(6, 1e-6))
-    motion.predict(Interval(0.4, 0.0, None, None))
-    twists = rng.normal(twist, np.repeat([0.1, 0.05], 3) * np.sqrt(0.4), (1500, 6))
-    ends = [moved(start, rng.normal(0, 0.01, 6)) @ moved(np.eye(4), screw_step(0.4 * sample)) for sample in twists]
-    steps, whiten = (
-        np.array([step_between(motion.pose, end) for end in ends]),
-        np.linalg.inv(np.linalg.cholesky(motion.covariance[:6, :6])),
-    )
-    assert np.allclose(np.cov(whiten @ steps.T), np.eye(6), atol=0.2) and abs(whiten @ steps.mean(axis=0)).max() < 0.15
-
-
-def test_the_mean_rate_gives_the_true_turn_about_a_moving_axis_and_needs_cover():
-    senses, stamps = Senses(Settings(R_imu_lidar=yaw_rotation(1.0), imu_time_offset=5.0)), np.arange(0, 0.3, 0.002)
-    rates, turn = 1.5 * np.column_stack([np.cos(9 * stamps), np.sin(9 * stamps), 0 * stamps]), Rotation.identity()
-    for stamp, rate in zip(stamps, rates, strict=True):
-        senses.add_imu(stamp - 5, yaw_rotation(1.0) @ rate, (0, 0, 9.8))
-    for rate in (rates[:100] + rates[1:101]) / 2:
-        turn = turn * Rotation.from_rotvec(rate * 0.002)
-    senses.advance(0.0, None)
-    assert np.allclose(senses.advance(0.2, None).gyro * 0.2, turn.as_rotvec(), atol=1e-3)
-    assert senses.advance(0.6, None).gyro is None
+    mapping = simulate("underpass", 5, length=120, sensor=SHORT_SIGHTED, spacing=1.5)
+    return bitloc.build(mapping, mapping.trajectory, steps=300), *underpass_drive()
 
 
 def test_from_a_cold_start_at_speed_every_scan_is_tracked(site, lap):
@@ -258,46 +202,6 @@ def test_look_alike_decks_are_never_confused_and_a_hint_chooses_between_them():
     assert errors(estimates, truths)[3:].max() < 0.3
 
 
-@pytest.mark.parametrize("name", ["nclt", "kitti"])
-def test_odometry_on_real_drives(data, name):
-    drive, truth = bitloc.open_drive(data / name / "query"), bitloc.read_trajectory(data / name / "query/poses.tum")
-    odometry = np.array([estimate.T_map_sensor for estimate in map(Odometry().update, drive)])
-    steps = pose_difference(invert(odometry[:-30]) @ odometry[30:], invert(truth.poses[:-30]) @ truth.poses[30:])[0]
-    assert np.median(steps / pose_difference(truth.poses[:-30], truth.poses[30:])[0]) < 0.01
-
-
-def test_odometry_from_a_start_at_speed_drifts_little_and_says_how_much(lap):
-    scans, truths = lap
-    tracker, truths = Odometry(), invert(truths[0]) @ truths
-    assert tracker.update(NOTHING).state == "searching"
-    estimates = list(map(tracker.update, scans))
-    assert np.array_equal(estimates[0].T_map_sensor, np.eye(4)) and (states(estimates) == "tracking").all()
-    assert errors(estimates, truths).max() < 0.003 * 128 and deviations(estimates)[-1] > 5 * deviations(estimates)[1]
-    assert_honest(estimates, truths)
-
-
-def test_odometry_rides_the_wheels_through_a_tunnel_and_keeps_what_that_cost(underpass):
-    _, later, scans, truths = underpass
-    estimates, truths = list(map(Odometry().update, scans, later.odometry(0.02).poses)), invert(truths[0]) @ truths
-    inside = np.flatnonzero(states(estimates) == "degraded")
-    assert len(inside) > 60 and errors(estimates, truths)[-1] < 1.5
-    assert deviations(estimates)[-1] > deviations(estimates)[inside[-1]] * 0.9
-    assert_honest(estimates, truths)
-
-
-def test_odometry_survives_blocked_scans_and_a_cut(lap):
-    scans, truths = lap
-    fed = [*scans[:10], *(Scan(NOTHING, stamp=scan.stamp) for scan in scans[10:14]), *scans[14:25]]
-    estimates = list(map((tracker := Odometry()).update, fed))
-    assert (states(estimates)[10:14] == "coasting").all() and errors(estimates, invert(truths[0]) @ truths[:25])[
-        -1
-    ] < 0.1
-    elsewhere = recorded(simulate("orchard", 1, spacing=0.15), 10)[0]
-    after = [tracker.update(replace(scan, stamp=None)) for scan in elsewhere]
-    assert after[0].state == "coasting" and "tracking" in states(after)[3:]
-    assert all(np.isfinite(a.T_map_sensor - b.T_map_sensor).all() for a, b in pairwise(after))
-
-
 @pytest.mark.parametrize(
     ("call", "words"),
     [
@@ -316,86 +220,6 @@ def test_mistakes_are_named(site, call, words):
         call(site)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "stamp,gx,gy,gz,ax,ay,az\n1.5,0.1,0.2,0.3,0,0,9.8", "1.5 0.1 0.2 0.3 0 0 9.8",
-        "\ufefftime;ax;ay;az;gx;gy;gz;temp\r\n1,5;0;0;9,8;0,1;0,2;0,3;21\r\n",
-    ],
-)  # fmt: skip
-def test_an_imu_log_reads_as_people_save_it(tmp_path, text):
-    (tmp_path / "imu.csv").write_bytes(text.encode())
-    assert read_imu(tmp_path / "imu.csv").tolist() == [[1.5, 0.1, 0.2, 0.3, 0, 0, 9.8]]
-
-
-def test_imu_logs_in_degrees_swapped_or_from_euroc(tmp_path, data):
-    (log := tmp_path / "imu.csv").write_text("stamp,gx [deg/s],gy [deg/s],gz [deg/s],ax,ay,az\n1,0,0,9,0,0,1")
-    with pytest.warns(BitlocWarning, match="deg/s"):
-        assert read_imu(log)[0, 3] == pytest.approx(np.radians(9))
-    log.write_text("1 0 0 9.8 0 0 0.1")
-    with pytest.raises(BitlocError, match="before the rates"):
-        read_imu(log)
-    euroc = read_imu(data / "formats/imu/euroc_imu0.csv")
-    assert len(euroc) == 1000 and euroc[0, [0, 3, 4]] == pytest.approx((1403715273.262, 0.0775, 9.087), abs=1e-3)
-
-
-def test_the_commands_take_every_aid_and_an_interrupted_run_keeps_its_poses(town, tmp_path, capsys):
-    short = simulate("town", 21, day=2, length=300, spacing=4)
-    short.save(tmp_path / "drive")
-    bitloc.write_trajectory(tmp_path / "wheels.tum", short.odometry())
-    np.savetxt(tmp_path / "imu.csv", short.imu(), delimiter=",", header="stamp,gx,gy,gz,ax,ay,az", comments="")
-    np.savetxt(
-        tmp_path / "gnss.csv",
-        np.column_stack([short.stamps, short.trajectory.poses[:, :2, 3] + 5, 0 * short.stamps + 15]),
-    )
-    aids = [str(tmp_path / "drive"), "--odometry", str(tmp_path / "wheels.tum"), "--imu", str(tmp_path / "imu.csv")]
-    hints = ["--gnss", str(tmp_path / "gnss.csv"), "--initial-pose", "70", "70", "0", "0"]
-    assert main(["localize", str(town / "site"), *aids, *hints, "-o", str(tmp_path / "run")]) == 0
-    assert bitloc.evaluate(tmp_path / "run", tmp_path / "drive/poses.tum").right_share == 1
-    assert main(["odometry", *aids, "-o", str(tmp_path / "free")]) == 0
-    end, truths = bitloc.read_trajectory(tmp_path / "free/poses.tum").poses[-1], short.trajectory.poses
-    assert pose_difference(end, invert(truths[0]) @ truths[-1])[0] < 1.5
-
-    bitloc.write_trajectory(tmp_path / "wheels.tum", bitloc.Trajectory(short.stamps + 1e9, truths))
-    capsys.readouterr()
-    assert main(["odometry", *aids, "-o", str(tmp_path / "free")]) == 1 and "same clock" in capsys.readouterr().err
-
-    def interrupt(stage, done, total):
-        if done == 5:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        bitloc.run_odometry(tmp_path / "drive", tmp_path / "cut", interrupt)
-    assert (
-        len(list(csv.DictReader((tmp_path / "cut/scans.csv").open())))
-        == len(bitloc.read_trajectory(tmp_path / "cut/poses.tum"))
-        == 5
-    )
-
-
-@pytest.mark.parametrize(("kind", "seed"), [("orchard", 3), ("courtyard", 2), ("car_park", 1)])
-def test_odometry_does_not_take_another_places_ground_for_its_own(kind, seed):
-    tracker, street = Odometry(), simulate("town", 20 + seed, length=60, spacing=1.5)
-    for index in range(25):
-        tracker.update(street[index])
-    assert tracker.update(replace(simulate(kind, seed, spacing=0.15)[0], stamp=None)).state == "coasting"
-
-
-def test_odometry_holds_its_heading_through_a_sharp_turn_among_leaves():
-    drive = simulate("orchard", 5, spacing=0.15, rows=4, row_length=30)
-    tracker, truths = Odometry(), drive.trajectory.poses[200:290]
-    last = [tracker.update(drive[index]) for index in range(200, 290)][-1]
-    distance, angle = pose_difference(last.T_map_sensor, invert(truths[0]) @ truths[-1])
-    assert distance < 0.8 and angle < 4
-
-
-def test_odometry_starts_with_scans_metres_apart(data):
-    drive, truths = bitloc.open_drive(data / "kitti/map"), bitloc.read_trajectory(data / "kitti/map/poses.tum").poses
-    assert (
-        errors(list(map(Odometry().update, (drive[n] for n in range(8)))), invert(truths[0]) @ truths[:8]).max() < 0.3
-    )
-
-
 def test_the_watchdog_of_a_large_site_judges_by_a_share_of_the_places(site, queries, monkeypatch):
     monkeypatch.setattr(watchdog, "_GROUPS_A_SCAN", 7)
     dog, positions = watchdog.Watchdog(site.finder.proposer), [site.to_local(truth)[:3, 3] for _, truth in queries]
@@ -408,14 +232,16 @@ def test_the_watchdog_of_a_large_site_judges_by_a_share_of_the_places(site, quer
     ]
 
 
-def test_an_impossible_motion_within_one_sweep_does_not_move_the_pose(site, lap, monkeypatch):
+@pytest.mark.parametrize("metres", [0.4, 2.0])
+def test_a_false_motion_within_one_sweep_hardly_moves_the_pose(site, lap, monkeypatch, metres):
     (scans, truths), localizer, settle = lap, Localizer(site), sighting.settle
 
     def fooled(*arguments):
         found = settle(*arguments)
-        return replace(found, alignment=replace(found.alignment, motion=found.alignment.motion + 2 * np.eye(6)[0]))
+        return replace(found, alignment=replace(found.alignment, motion=found.alignment.motion + metres * np.eye(6)[0]))
 
     for scan in scans[:10]:
         localizer.update(scan)
     monkeypatch.setattr(sighting, "settle", fooled)
-    assert pose_difference(localizer.update(scans[10]).T_map_sensor, truths[10])[0] < 0.2
+    estimates = [localizer.update(scans[10])]
+    assert errors(estimates, truths[10:11]) < min(0.2, 3 * deviations(estimates)[0])

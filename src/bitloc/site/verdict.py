@@ -100,8 +100,8 @@ class Case:
         elif self.impostor_fit > max(_CLOSE_TWIN * usual, _CLOSE_TWIN_FIT):
             believed = above >= ABOVE_IMPOSTORS and not partial
         else:
-            leads_widely = support - rival_fit >= _WIDE_LEAD + _WIDE_LEAD_OF_FIT * support
-            believed = leads_widely or above >= (_FAR_ABOVE_IMPOSTORS if partial else ABOVE_IMPOSTORS)
+            needed = _FAR_ABOVE_IMPOSTORS if partial else ABOVE_IMPOSTORS
+            believed = above >= needed or leads_widely(support, rival_fit)
         # Between twins, a scan that fits neither as well as usual must not be decided by a few parked cars.
         if believed and max(self.impostor_fit, rival_fit) > _TWIN * usual and above < _FAR_ABOVE_IMPOSTORS:
             return all(wins_throughout(self.sample, self.best, rival) for rival in self._far_rivals)
@@ -111,6 +111,11 @@ class Case:
 def net_fit(fit: float, conflict: float, excused: float) -> float:
     """Clutter and unmapped corners only fail to support a pose. Seeing through a mapped wall speaks against it."""
     return fit - 1.5 * max(0.0, conflict - excused)
+
+
+def leads_widely(fit: float, rival_fit: float) -> bool:
+    """By more than the best of many wrong poses leads the next."""
+    return fit - rival_fit >= _WIDE_LEAD + _WIDE_LEAD_OF_FIT * fit
 
 
 def beats(sample: Sample, best: Candidate, rival: Candidate) -> bool:

@@ -18,7 +18,12 @@ from bitloc.tracking.track import Frame, Track
 _SAME_M, _SAME_DEG = 0.5, 4.0
 _CAPTURE_M = 0.3  # of deviation: with more, the nearest minimum need not be the right one
 _MAX_STARTS = 25
-_ALL_ON_MAP, _NO_LOOK_ALIKE = 0.97, 1.15
+_LEVER_M = 10.0  # at which an error of angle counts as one of position
+_SWEPT_DEVIATIONS, _ALLOWED_DEVIATIONS = 3.5, 4.0
+_LEAST_SPREAD = np.diag([0.1**2] * 3 + [0.02**2] * 3)
+_ALL_ON_MAP, _NO_LOOK_ALIKE = 0.97, 1.15  # a fit, and a multiple of the impostors' fit
+_LEAD = 0.02
+_APPROACHED, _SCORED = 6, 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,37 +54,57 @@ class Sighting:
 def sight(matcher: Matcher, frame: Frame, track: Track, good_enough: float, calibration: Calibration) -> Sighting:
     """The scan's pose near the track. A fit below `good_enough` widens the search."""
     (expected, motion), covariance = track.expected(frame), track.covariance
-    start, reach = expected, math.sqrt(np.trace(covariance[:3, :3]) + 100 * np.trace(covariance[3:, 3:]))
-    if reach > 2 * matcher.surfaces.coarse.voxel and not track.held.any():
-        start = matcher.approach(np.vstack([expected[None], matcher.seeds(expected[None], 0, 2)]), 1)[0]
-    elif reach > matcher.surfaces.fine.voxel / 2:
-        step = step_between(expected, matcher.pull(expected, motion))
-        start = moved(expected, step - track.held @ step)
-    first = settle(matcher, start, expected, motion)
-    shifts = first.alignment.diagnosis.ratios[:3]
-    axis = first.alignment.diagnosis.twists[shifts.argmin(), :3]
-    loose = shifts.min() < max(SEEN, SLENDER * shifts.sum()) and axis @ covariance[:3, :3] @ axis > _CAPTURE_M**2
-    if loose and shifts.min() >= SEEN:  # a row of look-alikes would have shown when the site was built
-        loose = first.fit < _NO_LOOK_ALIKE * calibration.impostor_fits[calibration.nearest(expected, True)].mean()
-    if first.fit >= good_enough and (not loose or (shifts.min() < SEEN and first.fit > _ALL_ON_MAP)):
+    first = settle(matcher, _start(matcher, track, expected, motion), expected, motion)
+    axis = _loose_axis(first, covariance, expected, calibration)
+    unseen = first.alignment.diagnosis.ratios[:3].min() < SEEN
+    if first.fit >= good_enough and (axis is None or (unseen and first.fit > _ALL_ON_MAP)):
         return first
     if first.candidate.counted < verdict.MIN_POINTS:
         return first
 
     starts = [np.empty((0, 4, 4)) if first.fit >= good_enough else matcher.seeds(expected[None], 0, 4)]
-    if loose:
-        reach = 3.5 * math.sqrt(axis @ covariance[:3, :3] @ axis)
-        count = min(2 * math.ceil(reach / matcher.surfaces.coarse.voxel) + 1, _MAX_STARTS)
-        centre = moved(
-            first.alignment.pose, np.append(axis * (axis @ (expected - first.alignment.pose)[:3, 3]), [0, 0, 0])
-        )
-        starts.append(
-            np.array([moved(centre, np.append(s * axis, [0, 0, 0])) for s in np.linspace(-reach, reach, count)])
-        )
-    found = matcher.register(matcher.approach(np.vstack(starts), 6), 5, first.alignment.motion)
+    if axis is not None:
+        starts.append(_starts_along(axis, first, covariance, expected))
+    found = matcher.register(matcher.approach(np.vstack(starts), _APPROACHED), _SCORED, first.alignment.motion)
     if (leader := by_fit([first.candidate, *found])[0]).fit < good_enough:
         found += matcher.persist(leader.pose)
-    best, *others = by_fit([first.candidate, *found])
+    return _chosen(first, found, covariance, expected)
+
+
+def _start(matcher: Matcher, track: Track, expected: np.ndarray, motion: np.ndarray) -> np.ndarray:
+    """The prediction, brought within reach of the fine map if it may be further off."""
+    covariance = track.covariance
+    reach = math.sqrt(np.trace(covariance[:3, :3]) + _LEVER_M**2 * np.trace(covariance[3:, 3:]))
+    if reach > 2 * matcher.surfaces.coarse.voxel and not track.held.any():
+        return matcher.approach(np.vstack([expected[None], matcher.seeds(expected[None], 0, 2)]), 1)[0]
+    if reach > matcher.surfaces.fine.voxel / 2:
+        step = step_between(expected, matcher.pull(expected, motion))
+        return moved(expected, step - track.held @ step)
+    return expected
+
+
+def _loose_axis(
+    first: Sighting, covariance: np.ndarray, expected: np.ndarray, calibration: Calibration
+) -> np.ndarray | None:
+    """A translation both uncertain and thinly constrained, along which the nearest fit need not be the right one."""
+    shifts = first.alignment.diagnosis.ratios[:3]
+    axis = first.alignment.diagnosis.twists[shifts.argmin(), :3]
+    loose = shifts.min() < max(SEEN, SLENDER * shifts.sum()) and axis @ covariance[:3, :3] @ axis > _CAPTURE_M**2
+    if loose and shifts.min() >= SEEN:  # a row of look-alikes would have shown when the site was built
+        loose = first.fit < _NO_LOOK_ALIKE * calibration.impostor_fits[calibration.nearest(expected, True)].mean()
+    return axis if loose else None
+
+
+def _starts_along(axis: np.ndarray, first: Sighting, covariance: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    pose, reach = first.alignment.pose, _SWEPT_DEVIATIONS * math.sqrt(axis @ covariance[:3, :3] @ axis)
+    count = min(2 * math.ceil(reach / first.matcher.surfaces.coarse.voxel) + 1, _MAX_STARTS)
+    offsets = axis @ (expected - pose)[:3, 3] + np.linspace(-reach, reach, count)
+    return np.array([moved(pose, np.append(offset * axis, [0, 0, 0])) for offset in offsets])
+
+
+def _chosen(first: Sighting, found: list[Candidate], covariance: np.ndarray, expected: np.ndarray) -> Sighting:
+    """The best fit or, among equals that the track allows, the nearest, which is then blind towards the others."""
+    matcher, (best, *others) = first.matcher, by_fit([first.candidate, *found])
     rivals = [other for other in others if apart(other.pose, best.pose, _SAME_M, _SAME_DEG)]
     rivals = [
         rival for rival in rivals if allows(covariance, expected, rival.pose) and not _leads(matcher, best, rival)
@@ -100,8 +125,8 @@ def settle(matcher: Matcher, start: np.ndarray, prior: np.ndarray, motion: np.nd
 
 def allows(covariance: np.ndarray, expected: np.ndarray, pose: np.ndarray) -> bool:
     step = step_between(expected, pose)
-    return bool(step @ np.linalg.solve(covariance + np.diag([0.1**2] * 3 + [0.02**2] * 3), step) < 4**2)
+    return bool(step @ np.linalg.solve(covariance + _LEAST_SPREAD, step) < _ALLOWED_DEVIATIONS**2)
 
 
 def _leads(matcher: Matcher, best: Candidate, rival: Candidate) -> bool:
-    return best.fit > rival.fit + 0.02 and verdict.beats(matcher.sample, best, rival)
+    return best.fit > rival.fit + _LEAD and verdict.beats(matcher.sample, best, rival)

@@ -1,0 +1,105 @@
+"""Rain, blocked views, wrong hints and look-alike places, on sites with no network, which are quick to build."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import bitloc
+from bitloc import Localizer
+from bitloc.simulation import NarrowSensor, SpinningSensor, nuisances, simulate
+from bitloc.site import verdict
+from bitloc.site.drops import without_drops
+from tests.tracks import errors, states
+
+
+def passage(seed=42, day=1, **options):
+    return simulate("corridor", seed, day=day, length=40, **{"spacing": 0.1, **options})
+
+
+@pytest.fixture(scope="module")
+def corridor():
+    mapping = passage(day=0, spacing=0.5)
+    return bitloc.build(mapping, mapping.trajectory, preset="none")
+
+
+def spoilt(drive, index, nuisance, seed=0):
+    return nuisance(drive.echoes(index), drive.scene.route.sensor_height, np.random.default_rng(seed)).scan()
+
+
+def followed(localizer, scans):
+    return [localizer.update(replace(scan, stamp=None)) for scan in scans]
+
+
+@pytest.mark.parametrize("nuisance", [nuisances.crowd, nuisances.lorry, nuisances.screen])
+def test_things_in_the_way_only_shorten_rays(nuisance):
+    echoes = simulate("town", length=60).echoes(5)
+    behind = nuisance(echoes, 1.8, np.random.default_rng(1)).ranges
+    assert (behind <= echoes.ranges).all() and 0.15 < (behind < echoes.ranges).mean() < 0.95
+
+
+@pytest.mark.parametrize("kind", ["town", "orchard", "warehouse"])
+def test_most_drops_go_and_little_else_and_a_dry_scan_is_left_alone(kind):
+    echoes = simulate(kind, 1).echoes(20)
+    wet, dry = nuisances.rain(echoes, 1.0, np.random.default_rng(0)), echoes.scan()
+    labelled = replace(wet, intensity=1.0 * (wet.ranges < echoes.ranges - 0.5)).scan()
+    before, after = (np.bincount(scan.intensity.astype(int)) for scan in (labelled, without_drops(labelled)))
+    assert after[0] > 0.99 * before[0] and after[1] < 0.3 * before[1]
+    assert without_drops(dry) is dry
+
+
+def test_scans_in_the_rain_are_found_and_tracked(corridor):
+    drive = passage()
+    wet, truths = [spoilt(drive, n, nuisances.rain, n) for n in range(20, 380, 40)], drive.trajectory.poses
+    found = [corridor.locate(scan, (truth[:2, 3], 60.0)) for scan, truth in zip(wet, truths[20:380:40], strict=True)]
+    assert np.mean(errors(found, truths[20:380:40]) < 0.1) > 0.7
+    scans = [drive[n] if n < 103 else spoilt(drive, n, nuisances.rain) for n in range(100, 110)]
+    assert (states(followed(Localizer(corridor, truths[100]), scans))[-5:] == "tracking").all()
+
+
+@pytest.mark.parametrize("seed", [43, 44, 45])
+def test_a_track_that_is_carried_into_another_corridor_claims_nothing_there(corridor, seed):
+    home, other = (passage(each, sensor=SpinningSensor(32, 512, 2, -25)) for each in (42, seed))
+    for start in (100, 250):
+        scans = [*(home[n] for n in range(start, start + 3)), *(other[n] for n in range(start, start + 5))]
+        seen = states(followed(Localizer(corridor, home.trajectory.poses[start]), scans))
+        assert (seen[:3] == "tracking").all() and set(seen[3:]) <= {"coasting", "searching"}
+
+
+def test_a_track_that_is_carried_off_while_mostly_blocked_is_not_believed(corridor):
+    drive = passage(sensor=NarrowSensor(points=8000))
+    truths = drive.trajectory.poses
+    for seed in range(6):
+        scans = [drive[100], drive[101], *(spoilt(drive, n, nuisances.screen, seed) for n in (220, 221))]
+        estimates = followed(Localizer(corridor, truths[100]), scans)
+        claimed = np.isin(states(estimates), ["tracking", "degraded"])
+        assert claimed[:2].all() and (errors(estimates, truths[[100, 101, 220, 221]])[claimed] < 2).all()
+
+
+def test_a_wrong_hint_or_initial_pose_does_not_overrule_a_place_that_fits_better(corridor):
+    drive = passage(spacing=2.5)
+    truths, reasons = drive.trajectory.poses, set()
+    for n, scan in enumerate(drive):
+        elsewhere = truths[(n + len(drive) // 2) % len(drive)]
+        hinted, started = corridor.locate(scan, (elsewhere[:2, 3], 1.5)), Localizer(corridor, elsewhere).update(scan)
+        assert hinted.T_map_sensor is None and not 0.5 < errors([started], [truths[n]])[0] < np.inf
+        reasons.add(hinted.reason)
+    assert verdict.AGAINST_HINT in reasons
+
+
+def test_an_initial_pose_serves_in_a_tunnel_whose_map_is_denser_elsewhere():
+    options = {"length": 190, "sensor": SpinningSensor(24, 600, max_range=30.0)}
+    mapping, drive = (simulate("underpass", 3, day=day, spacing=2.5 - 1.3 * day, **options) for day in (0, 1))
+    mapping.stamps = mapping.stamps[15:55]
+    site, truths = bitloc.build(mapping, mapping.trajectory, preset="none"), drive.trajectory.poses
+    estimates = [Localizer(site, truths[n]).update(drive[n]) for n in (76, 84, 92)]
+    assert (states(estimates) == "degraded").all() and errors(estimates, truths[[76, 84, 92]]).max() < 0.3
+
+
+def test_on_bare_ground_a_middling_fit_is_not_believed_however_far_it_leads(corridor):
+    matcher = corridor.finder.query(passage()[100]).matcher
+    best = replace(matcher.score(np.eye(4), np.zeros(6)), fit=0.63, counted=500)
+    case = verdict.Case(best, [], matcher.sample, 0.0, 0.0, impostor_fit=0.17, usual_footprint=800.0)
+    built_up = replace(corridor.finder.calibration, usual_fit=0.86)
+    assert not case.objection(built_up, True)
+    assert case.objection(replace(built_up, bare=True), True) == verdict.LOOK_ALIKE
