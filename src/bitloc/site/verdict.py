@@ -29,6 +29,7 @@ _WIDE_LEAD, _WIDE_LEAD_OF_FIT = 0.12, 0.13
 _FAR_M, _FAR_DEG = 1.8, 15.0
 _MIN_FOOTPRINT, _SMALL_FOOTPRINT = 8, 20
 _PARTIAL = 0.65  # of the footprint that mapping scans had
+_MOST_SWEPT_M = 1.5
 _LUCKY_LEAD, _LUCKY_FIT = 1.3, 0.55  # each for a footprint of one cell; they fall with its root
 
 TOO_LITTLE = "the scan shows too little structure"
@@ -59,6 +60,11 @@ class Case:
         return max((rival.fit for rival in self.rivals), default=0.0)
 
     @property
+    def _partial(self) -> bool:
+        """A scan that sees less than the mapping scans did is easier to mistake than they were."""
+        return self.sample.footprint < _PARTIAL * self.usual_footprint
+
+    @property
     def _far_rivals(self) -> list[Candidate]:
         """Only a rival that is another place must be led by a margin. One close by need only lose the sign test."""
         return [rival for rival in self.rivals if apart(rival.pose, self.best.pose, _FAR_M, _FAR_DEG)]
@@ -77,8 +83,12 @@ class Case:
             beats(self.sample, self.best, rival) for rival in self.rivals
         ):
             return AMBIGUOUS
-        # A corner or a doorway has more look-alikes than any search will find.
-        if footprint < _SMALL_FOOTPRINT and not (thorough and lead >= _LUCKY_LEAD / math.sqrt(footprint)):
+        # A corner, a doorway or a glimpse past a lorry has more look-alikes than any search will find.
+        small = footprint < _SMALL_FOOTPRINT or self._partial
+        if small and not (thorough and lead >= _LUCKY_LEAD / math.sqrt(footprint)):
+            return TOO_LITTLE
+        # Its pieces are each of one moment, so a false motion in the sweep can lay each on something else.
+        if small and np.linalg.norm(self.best.motion[:3]) > _MOST_SWEPT_M:
             return TOO_LITTLE
         clear = (thorough or lead >= CLEAR_OF_IMPOSTORS * gap) and self._stands_out(
             calibration, support, rival_fit, thorough
@@ -91,16 +101,14 @@ class Case:
         # The fewer cells a scan covers, the more of a middling fit can be luck.
         support -= _LUCKY_FIT * math.sqrt(max(usual - support, 0.0) / footprint)
         above = (support - self.impostor_fit) / calibration.gap(self.impostor_fit)
-        # A scan that sees less than the mapping scans did is easier to mistake than they were.
-        partial = footprint < _PARTIAL * self.usual_footprint
         if calibration.bare:  # any smooth ground fits much of any other, and its cells are no separate witnesses
-            believed = above >= _FAR_ABOVE_IMPOSTORS and (thorough or not partial)
+            believed = above >= _FAR_ABOVE_IMPOSTORS
         elif not thorough:
-            believed = above >= CLEAR_OF_IMPOSTORS and not partial
+            believed = above >= CLEAR_OF_IMPOSTORS
         elif self.impostor_fit > max(_CLOSE_TWIN * usual, _CLOSE_TWIN_FIT):
-            believed = above >= ABOVE_IMPOSTORS and not partial
+            believed = above >= ABOVE_IMPOSTORS and not self._partial
         else:
-            needed = _FAR_ABOVE_IMPOSTORS if partial else ABOVE_IMPOSTORS
+            needed = _FAR_ABOVE_IMPOSTORS if self._partial else ABOVE_IMPOSTORS
             believed = above >= needed or leads_widely(support, rival_fit)
         # Between twins, a scan that fits neither as well as usual must not be decided by a few parked cars.
         if believed and max(self.impostor_fit, rival_fit) > _TWIN * usual and above < _FAR_ABOVE_IMPOSTORS:
