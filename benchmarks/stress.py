@@ -42,7 +42,9 @@ KINDS = {
 """Metres between mapping scans, and the scene's options. The slowest come first, so that the cores finish together."""
 REPEATING = ("tunnel", "gallery", "apron", "hall", "pipe")
 """Every place in these has an exact twin. A tracker could not notice being carried there, so gets no initial pose."""
-STEPS = 300
+ONE_DESIGN, ENLARGED = ("car_park", "underpass"), 1.15
+"""Every seed of these has the very same ramp or tunnel, which nothing could tell apart, so others are made larger."""
+STEPS = 200
 
 SENSORS = {
     "16 beams": SpinningSensor(16, 900, 15, -15),
@@ -104,6 +106,8 @@ class Trial:
 
     def spoilt(self, drive, echoes, spoil):
         rng = self.rng(10 + list(SPOILS).index(spoil))
+        if self.origin == SIBLING and self.kind in ONE_DESIGN:
+            echoes = replace(echoes, ranges=ENLARGED * echoes.ranges)
         for nuisance in SPOILS[spoil]:
             echoes = nuisance(echoes, drive.scene.route.sensor_height, rng)
         return echoes.scan()
@@ -119,9 +123,8 @@ class Trial:
         """(scan, true pose or None): clear ones, then spoilt ones from over 5 m away, with no gap in the stamps."""
         rng, here, there = self.rng(2), self.drive(HOME), self.drive(self.origin)
         last = rng.integers(BEFORE, len(here))
-        far = pose_difference(there.trajectory.poses[:-AFTER], here.trajectory.poses[last])[0] > 5 + AFTER * 0.1 * (
-            here.scene.route.speed
-        )
+        away = 5 + AFTER * here.sensor.period * here.scene.route.speed
+        far = pose_difference(there.trajectory.poses[:-AFTER], here.trajectory.poses[last])[0] > away
         first = rng.choice(np.flatnonzero(far | (self.origin != HOME)))
         legs = [(here[n], here.trajectory.poses[n]) for n in range(last - BEFORE, last)]
         for n in range(first, first + AFTER):

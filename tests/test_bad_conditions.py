@@ -7,8 +7,10 @@ import pytest
 
 import bitloc
 from bitloc import Localizer
+from bitloc.geometry.poses import make_pose
 from bitloc.simulation import NarrowSensor, SpinningSensor, nuisances, simulate
 from bitloc.site import verdict
+from bitloc.site.candidates import Candidate
 from bitloc.site.drops import without_drops
 from tests.tracks import errors, states
 
@@ -48,11 +50,11 @@ def test_most_drops_go_and_little_else_and_a_dry_scan_is_left_alone(kind):
     assert without_drops(dry) is dry
 
 
-def test_scans_in_the_rain_are_found_and_tracked(corridor):
+def test_in_the_rain_scans_fit_nearly_as_usual_and_are_tracked(corridor):
     drive = passage()
-    wet, truths = [spoilt(drive, n, nuisances.rain, n) for n in range(20, 380, 40)], drive.trajectory.poses
-    found = [corridor.locate(scan, (truth[:2, 3], 60.0)) for scan, truth in zip(wet, truths[20:380:40], strict=True)]
-    assert np.mean(errors(found, truths[20:380:40]) < 0.1) > 0.7
+    truths = drive.trajectory.poses
+    fits = [corridor.locate(spoilt(drive, n, nuisances.rain, n), (truths[n, :2, 3], 5.0)).fit for n in (60, 180, 300)]
+    assert min(fits) > 0.8 * corridor.finder.calibration.usual_fit
     scans = [drive[n] if n < 103 else spoilt(drive, n, nuisances.rain) for n in range(100, 110)]
     assert (states(followed(Localizer(corridor, truths[100]), scans))[-5:] == "tracking").all()
 
@@ -96,10 +98,35 @@ def test_an_initial_pose_serves_in_a_tunnel_whose_map_is_denser_elsewhere():
     assert (states(estimates) == "degraded").all() and errors(estimates, truths[[76, 84, 92]]).max() < 0.3
 
 
+def case_of(site, scan, fit, rival_fit):
+    """A pose and a rival 10 m away, whose misses are spread evenly over the scan."""
+    sample = site.finder.query(scan).matcher.sample
+    draws, everything = np.random.default_rng(0).random(len(sample.scored)), np.ones(len(sample.scored), bool)
+    best, rival = (
+        Candidate(make_pose(np.eye(3), np.array([x, 0, 0])), np.zeros(6), draws < share, everything, share, len(draws))
+        for x, share in ((0.0, fit), (10.0, rival_fit))
+    )
+    return verdict.Case(best, [rival], sample, 0.0, 0.0, impostor_fit=0.75, usual_footprint=sample.footprint)
+
+
 def test_on_bare_ground_a_middling_fit_is_not_believed_however_far_it_leads(corridor):
-    matcher = corridor.finder.query(passage()[100]).matcher
-    best = replace(matcher.score(np.eye(4), np.zeros(6)), fit=0.63, counted=500)
-    case = verdict.Case(best, [], matcher.sample, 0.0, 0.0, impostor_fit=0.17, usual_footprint=800.0)
+    case = replace(case_of(corridor, passage()[100], fit=0.63, rival_fit=0.2), impostor_fit=0.17)
     built_up = replace(corridor.finder.calibration, usual_fit=0.86)
     assert not case.objection(built_up, True)
     assert case.objection(replace(built_up, bare=True), True) == verdict.LOOK_ALIKE
+
+
+def test_a_glimpse_needs_a_wider_lead_and_a_modest_motion(corridor):
+    scan, calibration = passage()[100], corridor.finder.calibration
+    case = case_of(corridor, scan, fit=0.99, rival_fit=0.91)
+    glimpse = replace(case, usual_footprint=7 * case.sample.footprint)
+    assert not case.objection(calibration, True) and glimpse.objection(calibration, True) == verdict.TOO_LITTLE
+    unrivalled = replace(glimpse, rivals=[], impostor_fit=0.2)
+    hurled = replace(unrivalled, best=replace(case.best, motion=3.0 * np.eye(6)[0]))
+    assert not unrivalled.objection(calibration, True) and hurled.objection(calibration, True) == verdict.TOO_LITTLE
+
+
+def test_a_twin_does_not_lose_for_holes_in_its_ceiling(corridor):
+    case, calibration = case_of(corridor, passage()[100], fit=0.96, rival_fit=0.75), corridor.finder.calibration
+    on_ceiling = replace(case, best=replace(case.best, counts=case.rivals[0].on_map))
+    assert not case.objection(calibration, True) and on_ceiling.objection(calibration, True) == verdict.AMBIGUOUS

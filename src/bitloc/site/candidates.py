@@ -32,8 +32,10 @@ class Candidate:
     """During the sweep; empty for a scan without times."""
     on_map: np.ndarray
     """For each scored point, whether it lies on a mapped surface."""
+    counts: np.ndarray
+    """For each, whether it counts in the fit. Those on a mapped floor or ceiling do not."""
     fit: float
-    """The weighted share of them that do, floors and ceilings aside."""
+    """The weighted share of the points that count which lie on the map."""
     counted: int
     """How many points that share is of."""
 
@@ -146,7 +148,7 @@ class Matcher:
         count = sample.scored_at.searchsorted(matches.shape[1])
         scored = matches.take(sample.scored_at[:count], axis=1)
         return _tally(scored, sample.scored_upright[:count], sample.weights, self.tolerance, self.surfaces.fine.voxel)[
-            1:
+            2:
         ]
 
     def conflict(self, candidate: Candidate) -> float:
@@ -164,12 +166,14 @@ class Matcher:
 @kernel
 def _tally(
     matches: np.ndarray, upright: np.ndarray, weights: np.ndarray, tolerance: float, voxel: float
-) -> tuple[np.ndarray, float, int]:
-    on_map, hits, total, counted = np.empty(len(upright), np.bool_), 0.0, 1e-9, 0
+) -> tuple[np.ndarray, np.ndarray, float, int]:
+    on_map, counts = np.empty(len(upright), np.bool_), np.empty(len(upright), np.bool_)
+    hits, total, counted = 0.0, 1e-9, 0
     for p in range(len(upright)):
         flat = matches[TILT, p] < FLAT_TILT
         # A plane fitted through foliage says little, so there a point must also be near the surfel itself.
         on_map[p] = abs(matches[RESIDUAL, p]) < tolerance and matches[DISTANCE, p] < voxel * (1.3 if flat else 0.7)
-        if upright[p] or not (on_map[p] and abs(matches[NORMAL + 2, p]) > 0.85):
+        counts[p] = upright[p] or not (on_map[p] and abs(matches[NORMAL + 2, p]) > 0.85)
+        if counts[p]:
             hits, total, counted = hits + on_map[p] * weights[p], total + weights[p], counted + 1
-    return on_map, hits / total, counted
+    return on_map, counts, hits / total, counted

@@ -79,9 +79,11 @@ class Case:
             return TOO_LITTLE
         if support < max(LEAST_OF_USUAL * calibration.usual_fit, _LEAST_FIT):
             return NO_MATCH
-        if lead < min(max(_LEAD_OF_GAP * gap, _LEAST_LEAD), CLEAR_LEAD) or not all(
-            beats(self.sample, self.best, rival) for rival in self.rivals
-        ):
+        needed = min(max(_LEAD_OF_GAP * gap, _LEAST_LEAD), CLEAR_LEAD)
+        if lead < needed or not all(beats(self.sample, self.best, rival) for rival in self.rivals):
+            return AMBIGUOUS
+        twins = (rival for rival in self.rivals if rival.fit > _TWIN * calibration.usual_fit)
+        if any(lead_by_structure(self.sample, self.best, twin) < _LEAST_LEAD for twin in twins):
             return AMBIGUOUS
         # A corner, a doorway or a glimpse past a lorry has more look-alikes than any search will find.
         small = footprint < _SMALL_FOOTPRINT or self._partial
@@ -136,6 +138,13 @@ def wins_throughout(sample: Sample, best: Candidate, rival: Candidate) -> bool:
     """Whether the lead is spread over the scan. The measure is 1 for an even one, and √s for one in a share s."""
     votes, sizes = (np.bincount(sample.blocks, values) for values in (_votes(sample, best, rival), sample.weights))
     return bool(votes.sum() * math.sqrt(sizes @ sizes) > 0.58 * sizes.sum() * math.sqrt(votes @ votes))
+
+
+def lead_by_structure(sample: Sample, best: Candidate, rival: Candidate) -> float:
+    """Without what is floor or ceiling at either pose. Those are mapped at a grazing angle and so in patches, and a
+    twin must not lose for having fewer of them."""
+    both = best.counts & rival.counts
+    return float(_votes(sample, best, rival) @ both / max(sample.weights @ both, 1e-9))
 
 
 def _votes(sample: Sample, best: Candidate, rival: Candidate) -> np.ndarray:

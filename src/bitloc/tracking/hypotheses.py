@@ -91,6 +91,6 @@ class Hypotheses:
             (theirs,) = matcher.register((T_rival_leader @ mine.pose)[None], 1, motion)
             if theirs.fit > mine.fit + verdict.CLEAR_LEAD / 2:
                 return False
-            leads = mine.fit > theirs.fit + verdict.CLEAR_LEAD
-            wins += leads and verdict.wins_throughout(matcher.sample, mine, theirs)
+            lead = min(mine.fit - theirs.fit, verdict.lead_by_structure(matcher.sample, mine, theirs))
+            wins += lead > verdict.CLEAR_LEAD and verdict.wins_throughout(matcher.sample, mine, theirs)
         return wins >= 2
