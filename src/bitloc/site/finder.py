@@ -132,13 +132,13 @@ class Query:
     def is_outdone(self, chosen: Candidate) -> bool:
         """Whether a place fits clearly better than the one that a hint chose. A hint may choose between look-alikes,
         but not overrule the scan. It is checked only if a look-alike could fit as well as that place does."""
-        finder, calibration = self.finder, self.finder.calibration
+        finder, calibration, sample = self.finder, self.finder.calibration, self.matcher.sample
         impostor = calibration.impostor_fit(chosen.pose, finder.sensor.all_round)
         if chosen.fit >= impostor + verdict.CLEAR_OF_IMPOSTORS * calibration.gap(impostor):
             return False
         around = Region(chosen.pose[:3, 3], np.eye(3)[:2], WIDEST_SEARCH_M, trusted=False)
         return any(
-            other.fit > chosen.fit + verdict.CLEAR_LEAD and other.differs_from(chosen.pose)
+            other.differs_from(chosen.pose) and verdict.lead_by_structure(sample, other, chosen) > verdict.CLEAR_LEAD
             for other in replace(self, region=EVERYWHERE if finder.proposer else around)._searched(THOROUGH, [])
         )
 
