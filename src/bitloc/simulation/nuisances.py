@@ -23,7 +23,8 @@ _NOISE_M = 0.02
 def rain(echoes: Echoes, height: float, rng: Rng) -> Echoes:
     """Returns halve every 25 to 70 m, 2 to 10% of the rays end on a drop, and ranges err by 2 to 5 cm more."""
     half_lost_m, drops, noise = rng.uniform((25, 0.02, 0.02), (70, 0.1, 0.05))
-    count, rng = len(echoes.ranges), np.random.default_rng([rng.integers(1 << 32), round(1e3 * abs(echoes.stamp))])
+    count, weather = len(echoes.ranges), int(rng.integers(1 << 32))
+    rng = np.random.default_rng([weather, round(1e3 * abs(echoes.stamp))])  # each sweep meets other drops
     ranges = echoes.ranges + rng.normal(0, noise, count)
     ranges[rng.exponential(half_lost_m / np.log(2), count) < ranges] = np.inf
     struck = np.flatnonzero(rng.random(count) < drops)

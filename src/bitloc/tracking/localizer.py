@@ -51,7 +51,7 @@ class Localizer(Tracker):
         self._hypotheses = Hypotheses(self._calibration, site.sensor.scale, site.sensor.all_round)
         self._watchdog = Watchdog(site.finder.proposer) if isinstance(site.finder.proposer, Proposer) else None
         self._recent = RecentViews()
-        self._habit, self._coasted = Habit(self._calibration), 0
+        self._habit, self._coasted, self._wary = Habit(self._calibration), 0, True
         self._keyframe_spacing = site.sensor.scale / _KEYFRAMES_A_SCALE
         self._most_conflict = self._calibration.usual_conflict + _EXTRA_CONFLICT
         self._learned: Motion | None = None
