@@ -130,3 +130,9 @@ def test_a_twin_does_not_lose_for_holes_in_its_ceiling(corridor):
     case, calibration = case_of(corridor, passage()[100], fit=0.96, rival_fit=0.75), corridor.finder.calibration
     on_ceiling = replace(case, best=replace(case.best, counts=case.rivals[0].on_map))
     assert not case.objection(calibration, True) and on_ceiling.objection(calibration, True) == verdict.AMBIGUOUS
+
+
+def test_a_twin_that_the_build_never_met_raises_the_bar(corridor):
+    calibration = replace(corridor.finder.calibration, usual_fit=0.87)
+    middling, usual = (replace(case_of(corridor, passage()[100], fit, 0.66), impostor_fit=0.27) for fit in (0.78, 0.87))
+    assert middling.objection(calibration, True) == verdict.LOOK_ALIKE and not usual.objection(calibration, True)

@@ -102,6 +102,11 @@ class Case:
         usual, footprint = calibration.usual_fit, self.sample.footprint
         # The fewer cells a scan covers, the more of a middling fit can be luck.
         support -= _LUCKY_FIT * math.sqrt(max(usual - support, 0.0) / footprint)
+        # A twin that the build never met shows that this scan is not like the mapping ones, and may have others.
+        twin = max((rival.fit for rival in self._far_rivals), default=0.0)
+        unforeseen = twin > max(_TWIN * usual, self.impostor_fit + CLEAR_LEAD) and not leads_widely(support, twin)
+        if unforeseen and support < twin + _FAR_ABOVE_IMPOSTORS * calibration.gap(twin):
+            return False
         above = (support - self.impostor_fit) / calibration.gap(self.impostor_fit)
         if calibration.bare:  # any smooth ground fits much of any other, and its cells are no separate witnesses
             believed = above >= _FAR_ABOVE_IMPOSTORS
