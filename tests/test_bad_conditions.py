@@ -118,7 +118,7 @@ def test_on_bare_ground_a_middling_fit_is_not_believed_however_far_it_leads(corr
 
 def test_a_glimpse_needs_a_wider_lead_and_a_modest_motion(corridor):
     scan, calibration = passage()[100], corridor.finder.calibration
-    case = case_of(corridor, scan, fit=0.99, rival_fit=0.91)
+    case = replace(case_of(corridor, scan, fit=0.99, rival_fit=0.91), impostor_fit=0.85)
     glimpse = replace(case, usual_footprint=7 * case.sample.footprint)
     assert not case.objection(calibration, True) and glimpse.objection(calibration, True) == verdict.TOO_LITTLE
     unrivalled = replace(glimpse, rivals=[], impostor_fit=0.2)
