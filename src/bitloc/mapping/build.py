@@ -117,6 +117,11 @@ def build(
 
 
 def require_training(device: str = "cpu") -> None:
+    """Call it before torch is first imported."""
+    # Torch's threads wait for each other by spinning. If another program holds a core, that makes training twenty times
+    # as slow. OpenMP reads this once, as it loads.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     if find_spec("torch") is None:
         raise BitlocError(
             "Training a site's network needs PyTorch. In bitloc's source folder, run: pip install '.[train]'. "

@@ -12,7 +12,7 @@ from bitloc.jit import kernel
 from bitloc.registration.diagnosis import FIRM, SEEN, Diagnosis, diagnose_matches
 from bitloc.registration.equations import NORMAL, RESIDUAL, advance, cost, normal_equations, room_for_rows
 from bitloc.registration.solver import Report, solve
-from bitloc.registration.steps import moved, step_between, travel
+from bitloc.registration.steps import moved, solved, step_between, travel
 
 MIN_MATCHES = 30
 _MAX_ROUNDS, _MAX_HALVINGS = 10, 3
@@ -59,9 +59,9 @@ class Alignment:
         information, held = self.information, np.zeros_like(self.information)
         held[:6, :6], eye = self.diagnosis.held, np.eye(len(information))
         if not held.any():
-            return np.linalg.inv(information + 1e-9 * eye), held[:, :6]
+            return solved(information + 1e-9 * eye, eye), held[:, :6]
         free = eye - held
-        measured = free @ np.linalg.inv(free @ information @ free + held + 1e-9 * eye) @ free
+        measured = free @ solved(free @ information @ free + held + 1e-9 * eye, free)
         return measured, (held - measured @ information @ held)[:, :6]
 
     @property

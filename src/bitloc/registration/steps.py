@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from scipy.linalg import lapack
 
 from bitloc.geometry.small import Vector, block_at, cross, dot, plus, product, put_row, scaled, transposed, unit
 from bitloc.jit import inline, kernel
@@ -78,6 +79,11 @@ def screw_step(twist: np.ndarray) -> np.ndarray:
 def rotated(pose: np.ndarray, step: np.ndarray) -> np.ndarray:
     """Both halves of a step, turned by a pose's rotation."""
     return (step.reshape(2, 3) @ pose[:3, :3].T).ravel()
+
+
+def solved(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """For a small regular matrix, in a third of the time that NumPy's checks take."""
+    return np.ascontiguousarray(lapack.dgesv(matrix, right)[2])
 
 
 def skew(vector: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from copy import copy
 
 import numpy as np
 
-from bitloc.registration.steps import moved, rotated, screw_step, skew, step_between
+from bitloc.registration.steps import moved, rotated, screw_step, skew, solved, step_between
 from bitloc.tracking.sensing import Interval
 from bitloc.tracking.settings import Settings
 
@@ -86,7 +86,7 @@ class Motion:
         """
         residual, free = step_between(self.pose, pose), np.eye(6) - held
         seen, spread = free @ residual, self.covariance[POSE, POSE] + covariance
-        if seen @ np.linalg.solve(spread, seen) > _SURPRISE:
+        if seen @ solved(spread, seen) > _SURPRISE:
             self.covariance[POSE, POSE] += np.diag(seen**2)
         allowed = _EYE.copy()
         if held.any():
@@ -134,7 +134,7 @@ class Motion:
     ) -> None:
         """Joseph's form, which holds for a gain that `allowed` has cut down."""
         shared = jacobian @ self.covariance
-        gain = allowed @ np.linalg.solve(shared @ jacobian.T + noise, shared).T
+        gain = allowed @ solved(shared @ jacobian.T + noise, shared).T
         change, kept = gain @ residual, _EYE - gain @ jacobian
         self.covariance = kept @ self.covariance @ kept.T + gain @ noise @ gain.T
         self.pose = moved(self.pose, change[POSE])

@@ -7,9 +7,9 @@ import numpy as np
 
 from bitloc.geometry.poses import invert, make_pose
 from bitloc.registration.diagnosis import FIRM, SEEN
-from bitloc.registration.equations import DISTANCE, NO_MATCH, RESIDUAL, TILT, straightened
+from bitloc.registration.equations import DISTANCE, RESIDUAL, straightened
 from bitloc.registration.pair.cloud import Cloud, PlaneProblem
-from bitloc.registration.pair.patches import LEAST_ROUGH_TILT
+from bitloc.registration.pair.patches import is_leafy
 from bitloc.registration.pair.register import register
 from bitloc.registration.refine import Alignment, agreement, refine
 from bitloc.registration.terrain.ground import made_up_scan
@@ -25,7 +25,9 @@ _LEAST, _GOOD = 0.28, 0.42  # of the agreement. Chance gives 0.25, a field with 
 _FULL_OVERLAP = 0.45
 _SUDDEN_FALL = 0.7  # of the usual overlap
 _SEARCHED = np.repeat([[0.5, 0.1], [15.0, 1.0]], 3, axis=1) ** 2  # the least and greatest variances
-_LEAFY, _LEAF_TILT = 0.15, 0.003  # the share of rough matches, and the most noise that is put down to them
+_LEAF_TILT = (
+    0.003  # the most noise that is put down to leaves. None of their normals is sure, but thousands beat a guess
+)
 _CAPTURE_M = 1.0
 _BY_LANDMARKS = np.diag([0.3**2] * 3 + [0.02**2] * 3)
 
@@ -94,7 +96,7 @@ class Reckoner:
         if (
             len(attempt[0].diagnosis.weak_twists)
             and self._overlap(attempt[0]) > _FULL_OVERLAP
-            and _is_leafy(attempt[0])
+            and is_leafy(attempt[0].matches)
         ):
             chosen = mostly_standing(frame.points, attempt[0], _POINTS)
             problem = PlaneProblem(frame.points[chosen], self._map, frame.phases.values[chosen])
@@ -187,13 +189,6 @@ def _is_pipe(alignment: Alignment) -> bool:
     """Weak along one axis and about the same. Its far wall would pass for something that stands on the ground."""
     weak = alignment.diagnosis.weak_twists
     return len(weak) == 2 and not weak[0, 3:].any() and abs(weak[0, :3] @ weak[1, 3:]) > 0.95
-
-
-def _is_leafy(alignment: Alignment) -> bool:
-    """Among leaves the ground drowns all else. No normal of theirs is to be trusted, but thousands together beat a
-    guess from the last speed."""
-    tilts = alignment.matches[TILT, alignment.matches[RESIDUAL] < NO_MATCH]
-    return bool((tilts > LEAST_ROUGH_TILT).sum() > _LEAFY * len(tilts))
 
 
 def _merit(attempt: Attempt) -> float:

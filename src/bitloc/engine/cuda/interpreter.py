@@ -13,6 +13,7 @@ from bitloc.engine import instructions as codes
 from bitloc.engine.cuda import products
 from bitloc.engine.cuda.runtime import ALL_LANES, Array, device_function, device_kernel
 from bitloc.engine.instructions import Instruction, attention, bent, instruction_at, pooled
+from bitloc.jit import inline
 
 WARPS = 24  # which 1, 2, 3, 4 and 8 tokens share evenly
 
@@ -31,7 +32,7 @@ def room(op: Instruction) -> int:
     """The scores, or the words of signs, that each token needs beside the arena."""
     if op.code == codes.ATTEND:
         return op.groups * op.tokens_in
-    return op.groups * products.STEP * _steps.py_func(op) if op.code == codes.BINARY_PRODUCT else 1
+    return op.groups * products.STEP * _steps(op) if op.code == codes.BINARY_PRODUCT else 1
 
 
 @device_kernel(
@@ -135,7 +136,7 @@ def _team_totals(team: _Team, a: float, b: float, moments: Array) -> tuple[float
     return _warp_total(a), _warp_total(b)
 
 
-@device_function
+@inline
 def _steps(op: Instruction) -> int:
     """The matrix instructions that it takes to cover one group's inputs."""
     return (op.taps * op.width_in // op.groups + 32 * products.STEP - 1) // (32 * products.STEP)
