@@ -136,3 +136,13 @@ def test_a_twin_that_the_build_never_met_raises_the_bar(corridor):
     calibration = replace(corridor.finder.calibration, usual_fit=0.87)
     middling, usual = (replace(case_of(corridor, passage()[100], fit, 0.66), impostor_fit=0.27) for fit in (0.78, 0.87))
     assert middling.objection(calibration, True) == verdict.LOOK_ALIKE and not usual.objection(calibration, True)
+
+
+def test_no_narrow_lead_is_enough_over_an_unforeseen_twin_that_fits_as_true_poses_do(corridor):
+    """As for a narrow view into a tunnel, where the search may never have met the other portal."""
+    calibration, case = (
+        replace(corridor.finder.calibration, usual_fit=0.85),
+        case_of(corridor, passage()[100], 0.99, 0.84),
+    )
+    assert replace(case, impostor_fit=0.41).objection(calibration, True) == verdict.LOOK_ALIKE
+    assert not replace(case, impostor_fit=0.8).objection(calibration, True)

@@ -1,5 +1,6 @@
 """Preparing a cloud for registration."""
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given
@@ -17,6 +18,9 @@ seeds = st.integers(0, 2**32 - 1)
 LOW, HIGH = np.array([-9.0, -3, -1.5]), np.array([12.0, 4, 2.5])
 
 
+gather = numba.njit(cells.gather)
+
+
 def room_scan(noise=0.0, low=LOW, high=HIGH, beams=64):
     rays = SpinningSensor(beams, 900, 25, -25).rays(0.0)[0]
     with np.errstate(divide="ignore"):
@@ -30,7 +34,7 @@ def test_a_block_holds_the_moments_of_the_points_in_its_cube(seed, level):
     points, place, total = rng.uniform(-1.2, 1.2, (4000, 3)).repeat(2, axis=0), rng.uniform(-1, 1, 3), np.empty(10)
     invalid = [(np.nan, 0, 0), (np.inf, 1, 1), (0, 0, 0), (1e300, 0, 0)]
     built = cells.make_cells(np.vstack([invalid, points]), (0.0, 0.0, 0.0), 0.2, 10**6)
-    filled = cells.gather(*built[:4], cells.block_key(tuple(place), level, 0.2), total)
+    filled = gather(*built[:4], cells.block_key(tuple(place), level, 0.2), total)
     inside = points[(abs(points - np.round(place / size) * size) < size).all(axis=1)]
     assert np.allclose(total, [len(inside), *inside.sum(axis=0), *(inside.T @ inside)[np.triu_indices(3)]])
     assert filled == len(np.unique(np.floor(inside / (size / 2)), axis=0))

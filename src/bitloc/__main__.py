@@ -1,5 +1,5 @@
 import sys
 
-from bitloc.cli.main import main
+from bitloc.cli.main import program
 
-sys.exit(main())
+sys.exit(program())

@@ -1,6 +1,7 @@
 """Arguments in; exit status out. Nothing heavy is imported until a command runs."""
 
 import argparse
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -285,3 +286,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         on_compile.pop()
     return 0
+
+
+def program() -> int:
+    """`main` as a whole process. Sweeping Numba's many objects for garbage, while it loads and again at the exit, would
+    take a good part of a short run."""
+    gc.set_threshold(20_000)
+    status = main()
+    gc.freeze()
+    return status

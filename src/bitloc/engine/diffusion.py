@@ -40,7 +40,7 @@ def ddim_weights(times: list[int], velocity: bool) -> list[tuple[float, float]]:
 def ddim(denoise: Callable[[Array, int], Array], x: Array, times: list[int], velocity: bool = False) -> Array:
     """From noise `x` to poses. `denoise` also takes the call's number."""
     for call, (kept, seen) in enumerate(ddim_weights(times, velocity)):
-        x = kept * x + seen * denoise(x, call)
+        x = x * kept + denoise(x, call) * seen
     return x
 
 

@@ -1,6 +1,7 @@
 """3-vectors and 3×3 matrices as tuples, which kernels keep in registers and never allocate."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -25,12 +26,12 @@ def cross(a: Vector, b: Vector) -> Vector:
 
 
 @inline
-def scaled(a: Vector, factor: float) -> Vector:
+def scaled(a: Vector, factor: Any) -> Vector:
     return a[0] * factor, a[1] * factor, a[2] * factor
 
 
 @inline
-def plus(a: Vector, b: Vector, factor: float) -> Vector:
+def plus(a: Vector, b: Vector, factor: Any) -> Vector:
     """a + b·factor."""
     return a[0] + b[0] * factor, a[1] + b[1] * factor, a[2] + b[2] * factor
 

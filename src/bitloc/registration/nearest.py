@@ -102,6 +102,6 @@ def _fill_slots(grid: SurfelGrid, lows: np.ndarray, visits: np.ndarray, queue: n
         rest, whose = queue[head], queue[head + u(1)]
         queue[tail], queue[tail + u(1)] = rest & (rest - u(1)), whose
         head, tail = head + u(2), tail + u(2 * (rest & (rest - u(1)) != 0))
-        brick, p, below = np.uint32(whose >> u(32)), np.uint32(whose), (rest - u(1)) & ~rest
+        brick, p, below = np.uint32(whose >> u(32)), u(np.uint32(whose)), (rest - u(1)) & ~rest
         slot, s = _SLOTS[u(popcount(below))], u(bricks[brick, 2]) + u(popcount(mask_of(bricks, brick) & below))
         slots[0, slot, p], slots[1, slot, p] = s, surfels[s]

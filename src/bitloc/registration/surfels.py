@@ -50,8 +50,8 @@ def offset_of(surfel: int) -> tuple[float, float, float]:
 
 
 @inline
-def normal_of(surfel: int) -> tuple[float, float, float]:
-    """A unit vector that never points down."""
+def normal_of(surfel: int) -> tuple:
+    """A float32 unit vector that never points down."""
     u, v = np.float32((surfel >> 12 & 63) - 31), np.float32((surfel >> 18 & 63) - 31)
     x, y, z = u + v, u - v, np.float32(62) - abs(u + v) - abs(u - v)
     scale = np.float32(1) / np.float32(math.sqrt(x * x + y * y + z * z))

@@ -16,7 +16,6 @@ from bitloc.geometry.scan import Scan, as_scan
 from bitloc.geometry.trajectory import Trajectory
 from bitloc.io.clouds import check_cloud_destination, write_cloud
 from bitloc.io.trajectories import write_trajectory
-from bitloc.registration.terrain.ground import made_up_scan
 from bitloc.site import layout, storage
 from bitloc.site.check import SelfCheck
 from bitloc.site.diffusion_proposer import DiffusionProposer
@@ -25,6 +24,7 @@ from bitloc.site.finder import Finder
 from bitloc.site.proposer import Proposer
 from bitloc.site.region import EVERYWHERE, Region
 from bitloc.site.sensor import SensorProfile, View
+from bitloc.site.warming import warm_up
 
 Near = tuple[Sequence[float] | np.ndarray, float]
 
@@ -55,10 +55,7 @@ class Site:
                 SelfCheck.from_json(description["check"]),
                 layout.trajectory_of(parts["trajectory"]) if "trajectory" in parts else None,
             )
-        site, somewhere = site.on(device), Region(site.finder.places.positions[0], np.eye(3), 1.0)
-        site.finder.locate(Scan(np.random.default_rng(0).normal(0, site.sensor.scale / 2, (300, 3))), somewhere)
-        if site.finder.terrain:
-            site.finder.locate(Scan(made_up_scan() @ site.sensor.R_mount_sensor), somewhere)
+        warm_up((site := site.on(device)).finder)
         return site
 
     def on(self, device: str) -> "Site":

@@ -105,7 +105,8 @@ class Case:
         # A twin that the build never met shows that this scan is not like the mapping ones, and may have others.
         twin = max((rival.fit for rival in self._far_rivals), default=0.0)
         unforeseen = twin > max(_TWIN * usual, self.impostor_fit + CLEAR_LEAD) and not leads_widely(support, twin)
-        if unforeseen and support < twin + _FAR_ABOVE_IMPOSTORS * calibration.gap(twin):
+        # If that one fits nearly as a true pose does, no better fit shows that the search has met them all.
+        if unforeseen and (twin > _CLOSE_TWIN * usual or support < twin + _FAR_ABOVE_IMPOSTORS * calibration.gap(twin)):
             return False
         above = (support - self.impostor_fit) / calibration.gap(self.impostor_fit)
         if calibration.bare:  # any smooth ground fits much of any other, and its cells are no separate witnesses

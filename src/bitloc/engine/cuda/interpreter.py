@@ -75,7 +75,7 @@ def _at(array: Array, index: int) -> float:
 @device_function
 def _split(number: int, divisor: int) -> tuple[int, int]:
     """`divmod` of small positive numbers. The signed 64-bit one takes several times as long."""
-    quotient = np.int64(np.uint32(number) // np.uint32(divisor))
+    quotient = int(np.int64(np.uint32(number) // np.uint32(divisor)))
     return quotient, number - quotient * divisor
 
 

@@ -75,7 +75,7 @@ def project_ranges(points: Array, counts: Array, tables: tuple, nearest: Array, 
             cuda.atomic.min(nearest, (n, pixel), np.uint64((np.int64(bits) << 32) + p))
     cuda.syncthreads()
     for pixel in range(thread, nearest.shape[1], threads):
-        key = np.int64(nearest[n, pixel])
+        key = int(np.int64(nearest[n, pixel]))
         p = 0 if key == _EMPTY else key & 0xFFFFFFFF
         values = pixel_values(points[n, p, 0], points[n, p, 1], points[n, p, 2], 0.0, tables)
         for c in range(CHANNELS):
