@@ -13,6 +13,7 @@ import os
 import shutil
 import sys
 import time
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -33,8 +34,8 @@ class Lazy:
         return (self._take(self._drive, n) for n in range(len(self._drive) - self._skipped))
 
 
-def _reading(drive, take=lambda scan: scan):
-    return lambda n: take(drive[n]), range(len(drive))
+def _reading(drive):
+    return drive.__getitem__, range(len(drive))
 
 
 def read_bins(folder):
@@ -208,7 +209,8 @@ def main(name, folder, once=False):
     with contextlib.redirect_stdout(io.StringIO()):
         if not once and name not in ("build", "update", "kiss_waved"):
             call, items = job(Path(folder))
-            call(next(iter(items)))
+            for item in islice(items, None if "read" in name else 1):  # files must be in the page cache
+                call(item)
             del call
         call, items = job(Path(folder))
         for item in items:

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 from numba.core import event
 from numba.extending import intrinsic, register_jitable
 
@@ -26,6 +27,10 @@ FEW_THREADS = 4
 # Everything in fast-math except the promise of no NaN and no infinity, which real scans break.
 _FAST_MATH = {"nsz", "arcp", "contract", "reassoc"}
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": _FAST_MATH, "no_cfunc_wrapper": True}
+
+# glibc hands large blocks back to the system as they are freed, so each scan's arrays would fault their pages in anew.
+# Once it has seen a block freed, it keeps those up to that size, and 32 MB is the most that it will learn.
+np.empty(30 << 20, np.uint8)
 
 
 def kernel(function: F) -> F:
