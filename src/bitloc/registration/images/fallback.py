@@ -7,7 +7,7 @@ import numpy as np
 from bitloc.errors import BitlocWarning
 
 _RATIO, _INLIER_PIXELS, _LEAST_INLIERS = 0.75, 3.0, 12
-_SHRUNK, _SIDES, _FEATURES = 0.625, (320, 1024), 2000  # SIFT doubles an image again, and the network mends the rest
+_LONGEST_SIDE, _FEATURES = 1024, 2000
 
 
 def find_homography(source: np.ndarray, target: np.ndarray) -> np.ndarray | None:
@@ -20,7 +20,7 @@ def find_homography(source: np.ndarray, target: np.ndarray) -> np.ndarray | None
         return None
 
     def features(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        shrink = _shrink(image)
+        shrink = min(_LONGEST_SIDE / max(image.shape), 1.0)
         size = np.ceil(np.multiply(image.shape[::-1], shrink)).astype(int)
         small = cv2.resize(_in_bytes(image), size.tolist(), interpolation=cv2.INTER_AREA)
         points, descriptors = cv2.SIFT.create(_FEATURES).detectAndCompute(small, None)
@@ -37,7 +37,7 @@ def find_homography(source: np.ndarray, target: np.ndarray) -> np.ndarray | None
     }
     if len(pairs) < _LEAST_INLIERS:
         return None
-    reach = _INLIER_PIXELS / _shrink(target)
+    reach = _INLIER_PIXELS * max(max(target.shape) / _LONGEST_SIDE, 1.0)
     homography, inliers = cv2.findHomography(np.array(list(pairs.values())), np.array(list(pairs)), cv2.RANSAC, reach)
     return homography if homography is not None and inliers.sum() >= _LEAST_INLIERS else None
 
@@ -48,11 +48,6 @@ def flow_through(homography: np.ndarray, first: np.ndarray) -> np.ndarray:
     x, y = grid + first
     u, v, depth = (a * x + b * y + c for a, b, c in homography.tolist())
     return np.array([u, v]) / np.copysign(np.maximum(abs(depth), 1e-6), depth) - grid
-
-
-def _shrink(image: np.ndarray) -> float:
-    side = max(image.shape)
-    return min(min(max(_SHRUNK * side, _SIDES[0]), _SIDES[1]) / side, 1.0)
 
 
 def _in_bytes(image: np.ndarray) -> np.ndarray:
