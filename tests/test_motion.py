@@ -1,15 +1,23 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from bitloc import Settings
 from bitloc.geometry.poses import make_pose, yaw_rotation
-from bitloc.registration.steps import moved, screw_step, step_between
+from bitloc.registration.steps import moved, screw_step, solved, step_between
 from bitloc.tracking.motion import Motion
 from bitloc.tracking.sensing import Interval, Senses
 
 seeds = st.integers(0, 2**32 - 1)
+
+
+def test_solving_is_as_numpys_and_refuses_a_singular_matrix():
+    matrix, right = np.random.default_rng(0).normal(size=(2, 6, 6))
+    assert np.allclose(solved(matrix, right), np.linalg.solve(matrix, right))
+    with pytest.raises(np.linalg.LinAlgError):
+        solved(np.zeros((6, 6)), right)
 
 
 @given(seeds)

@@ -82,8 +82,11 @@ def rotated(pose: np.ndarray, step: np.ndarray) -> np.ndarray:
 
 
 def solved(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """For a small regular matrix, in a third of the time that NumPy's checks take."""
-    return np.ascontiguousarray(lapack.dgesv(matrix, right)[2])
+    """`np.linalg.solve` for a small matrix, without the cost of its wrapping."""
+    _, _, solution, failed = lapack.dgesv(matrix, right)
+    if failed:
+        raise np.linalg.LinAlgError("Singular matrix")
+    return np.ascontiguousarray(solution)
 
 
 def skew(vector: np.ndarray) -> np.ndarray:
