@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from bitloc import Scan, Trajectory
-from bitloc.geometry.poses import invert, make_pose, pose_difference, transform
+from bitloc.geometry.poses import invert, make_pose, transform
 
 
 @dataclass
@@ -52,16 +52,6 @@ class Listed:
 
     def __getitem__(self, index):
         return self.scans[index]
-
-
-def errors(estimates, truths):
-    """Infinite where there is no pose."""
-    return np.array(
-        [
-            np.inf if e.T_map_sensor is None else pose_difference(e.T_map_sensor, t)[0]
-            for e, t in zip(estimates, truths, strict=True)
-        ]
-    )
 
 
 def contents(folder):

@@ -12,7 +12,8 @@ from bitloc.mapping import from_cloud
 from bitloc.mapping.keyframes import select_keyframes
 from bitloc.simulation import NarrowSensor, simulate
 from tests import recordings
-from tests.sites import errors, remounted, turned
+from tests.sites import remounted, turned
+from tests.tracks import errors
 
 UTM = turned((0, 0, 0), (500_000, 4_000_000, 0))
 

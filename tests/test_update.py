@@ -10,7 +10,8 @@ from bitloc import BitlocError, Localizer, Scan, Site, Trajectory
 from bitloc.cli.main import main
 from bitloc.simulation import SpinningSensor, simulate
 from tests.recordings import EPOCH, cloud, write_bag
-from tests.sites import Altered, Listed, contents, errors, turned
+from tests.sites import Altered, Listed, contents, turned
+from tests.tracks import errors
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ def recorded(drive, count=None):
 
 
 def errors(estimates, truths):
+    """Infinite where there is no pose."""
     return np.array(
         [
             np.inf if e.T_map_sensor is None else pose_difference(e.T_map_sensor, T)[0]

@@ -5,14 +5,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from bitloc.engine.forms import aligned_empty, supported_forms
+from bitloc.engine.forms import SPAN, aligned_empty, supported_forms
 from bitloc.engine.graph import INPUT, BinaryConv, Graph, Threshold
 from bitloc.engine.program import Program
 from bitloc.engine.tiles import convolution_kernel, threshold
 from bitloc.errors import BitlocError
 from bitloc.jit import spare_threads
 
-SPAN = 64  # outputs; a whole number of blocks in every form
 _WORDS_WORTH_A_THREAD = 4_000_000  # waking one takes about as long as counting this many
 
 

@@ -8,6 +8,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+SPAN = 64  # outputs; a whole number of blocks in every form
 
 
 class Form:

@@ -7,13 +7,12 @@ from functools import cache
 import numpy as np
 
 from bitloc.engine import instructions as codes
-from bitloc.engine.forms import FORMS, Form
+from bitloc.engine.forms import FORMS, SPAN, Form
 from bitloc.engine.instructions import Instruction, attention, bent, instruction_at, pooled
 from bitloc.engine.tiles import binary_tile, real_tile, sixteen_signs
 from bitloc.jit import inline, kernel
 
 _ROWS, _CHUNK = Form.rows, 4 * Form.rows
-_WIDEST_BLOCK = 64
 
 
 def real_block(form: Form) -> int:
@@ -28,7 +27,7 @@ def room(op: Instruction) -> int:
     if op.code in (codes.TOKENWISE, codes.BLEND):
         return 0
     signs = op.tokens_in * op.width_in // 16 if op.code == codes.BINARY_PRODUCT else 0
-    return max(op.taps * op.width_in, op.width + _WIDEST_BLOCK, signs)
+    return max(op.taps * op.width_in, op.width + SPAN, signs)
 
 
 @cache

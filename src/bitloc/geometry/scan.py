@@ -61,7 +61,7 @@ def as_points(scan: Scan | np.ndarray) -> np.ndarray:
 def _valid(points: np.ndarray) -> np.ndarray | slice:
     with np.errstate(invalid="ignore", over="ignore"):
         if np.einsum("i,i", points.ravel(), points.ravel()) < np.inf and points[points[:, 0] == 0].any(axis=1).all():
-            return slice(None)  # the usual case, in a third of the time
+            return slice(None)  # the usual case, which needs no mask
         size = np.einsum("ij,ij->i", points, points)
     return (size > 0) & (size < np.inf)
 

@@ -17,9 +17,9 @@ from bitloc.mapping.closures import Visits
 from bitloc.mapping.pose_graph import Edge
 from bitloc.mapping.rough_map import ELSEWHERE_DEG, ELSEWHERE_M, REACH, RoughMap
 from bitloc.progress import Progress, tracked
+from bitloc.site.verdict import CLEAR_LEAD
 
 _MOST_SOUGHT, _MOST_VERIFIED, _COMPARED = 100, 6, 5  # scans of a part, so that work grows no faster than a drive
-_LEAST_LEAD = 0.1  # the most that `locate` asks of a pose over its rivals
 # Traffic is why a visit's own scans conflict. The share is for what a view from elsewhere adds.
 _CONFLICT_TIMES, _CONFLICT_SHARE = 2.0, 0.01
 
@@ -74,7 +74,7 @@ def _meetings(visits: Visits, part: np.ndarray, others: list[tuple[np.ndarray, R
     views = visits.views(probes[sought])
     for other, rough in others:
         sightings = list(thread_map(rough.find, views))
-        clear = [n for n in np.argsort([-each.lead for each in sightings]) if sightings[n].lead >= _LEAST_LEAD]
+        clear = [n for n in np.argsort([-each.lead for each in sightings]) if sightings[n].lead >= CLEAR_LEAD]
         closures = []
         for n in clear[:_MOST_VERIFIED]:
             # Its neighbours are registered too, since a lone closure is never believed.

@@ -147,9 +147,8 @@ class Matcher:
         sample = self.sample
         count = sample.scored_at.searchsorted(matches.shape[1])
         scored = matches.take(sample.scored_at[:count], axis=1)
-        return _tally(scored, sample.scored_upright[:count], sample.weights, self.tolerance, self.surfaces.fine.voxel)[
-            2:
-        ]
+        tally = _tally(scored, sample.scored_upright[:count], sample.weights, self.tolerance, self.surfaces.fine.voxel)
+        return tally[2:]
 
     def conflict(self, candidate: Candidate) -> float:
         """The share of the scan's rays that would have had to pass through something solid in the map."""

@@ -8,7 +8,8 @@ import math
 import numpy as np
 
 from bitloc.geometry.scan import Scan
-from bitloc.geometry.voxels import find_slot, table_size, voxel_key
+from bitloc.geometry.small import put_row, scaled
+from bitloc.geometry.voxels import cell_numbers
 from bitloc.jit import kernel
 
 _REACH_M = 12.0  # a drop further off returns too little light
@@ -30,18 +31,14 @@ def _drops(points: np.ndarray) -> np.ndarray:
     """Rays are grouped in narrow cones. A drop has few of its cone's returns at its own range, and most beyond."""
     count, shells = len(points), 32
     per_radian = math.sqrt(count / (4 * _RAYS_A_CONE))  # a sensor's field is about 4 steradians
-    table, numbers = np.zeros(table_size(count), np.int64), np.empty(table_size(count), np.int32)
-    cones, depths, found = np.empty(count, np.int32), np.empty(count, np.int32), 0
+    aims, depths = np.empty((count, 3)), np.empty(count, np.int32)
     for p in range(count):
         x, y, z = points[p, 0], points[p, 1], points[p, 2]
         reach = math.sqrt(x * x + y * y + z * z) + 1e-6
-        key = voxel_key(x, y, z, per_radian / reach)
-        slot = find_slot(table, key)
-        if table[slot] == 0:
-            table[slot], numbers[slot], found = key, found, found + 1
-        cones[p] = numbers[slot]
+        put_row(aims, p, 0, scaled((x, y, z), per_radian / reach))
         depths[p] = int(min(max(shells - 2 + math.log(reach / _REACH_M) / _SHELL, 1), shells - 2))
-    counts, drops = np.zeros((found, shells), np.int32), np.zeros(count, np.bool_)
+    cones = cell_numbers(aims, 1.0)
+    counts, drops = np.zeros((cones.max() + 1 if count else 0, shells), np.int32), np.zeros(count, np.bool_)
     for p in range(count):
         counts[cones[p], depths[p]] += 1
     for p in range(count):

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial import KDTree
 
-from bitloc.engine.cpu import SPAN
+from bitloc.engine.forms import SPAN
 from bitloc.geometry.poses import transform
 from bitloc.jit import inline, kernel
 

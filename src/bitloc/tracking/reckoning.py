@@ -25,9 +25,8 @@ _LEAST, _GOOD = 0.28, 0.42  # of the agreement. Chance gives 0.25, a field with 
 _FULL_OVERLAP = 0.45
 _SUDDEN_FALL = 0.7  # of the usual overlap
 _SEARCHED = np.repeat([[0.5, 0.1], [15.0, 1.0]], 3, axis=1) ** 2  # the least and greatest variances
-_LEAF_TILT = (
-    0.003  # the most noise that is put down to leaves. None of their normals is sure, but thousands beat a guess
-)
+# The most noise that is put down to leaves. None of their normals is sure, but thousands beat a guess.
+_LEAF_TILT = 0.003
 _CAPTURE_M = 1.0
 _BY_LANDMARKS = np.diag([0.3**2] * 3 + [0.02**2] * 3)
 

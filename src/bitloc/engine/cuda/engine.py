@@ -12,7 +12,7 @@ from bitloc.engine.graph import INPUT, BinaryConv, Graph, Threshold
 
 
 class CudaEngine:
-    """Holds a graph on the device. Its results equal `CpuEngine`'s, and threads may share one."""
+    """Holds a graph on the device. Its results equal `CpuEngine`'s, reals but for rounding. Threads may share one."""
 
     def __init__(self, graph: Graph):
         self.graph, self.stream, self._shapes = graph, Stream(), graph.shapes()

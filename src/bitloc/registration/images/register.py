@@ -39,9 +39,7 @@ def register_images(source: ArrayLike, target: ArrayLike) -> ImageRegistration:
 
 
 def _by_network(source: np.ndarray, target: np.ndarray, levels: int) -> tuple[np.ndarray, np.ndarray]:
-    match = network.estimate(
-        source, target, levels, 1
-    )  # a second pass there adds a third to the time, for 0.003 pixels
+    match = network.estimate(source, target, levels, 1)  # a second pass at the finest level gains next to nothing
     heat = enlarged(match.heat[None], CELL, *source.shape)[0]
     return enlarged(match.flow, CELL, *source.shape), heat.clip(0, 1) * np.isfinite(source)
 

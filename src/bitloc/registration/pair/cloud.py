@@ -88,12 +88,10 @@ class Cloud:
     @cached_property
     def spacing(self) -> float:
         """Between neighbouring returns near the sensor: the voxel size, if the scan was saved thinned."""
-        some = self.returns[:: len(self.returns) // 200 + 1]
-        return (
-            float(np.median(KDTree(self.returns, balanced_tree=False, compact_nodes=False).query(some, [3])[0]))
-            if len(self.returns) < 8000
-            else 0.1
-        )
+        if len(self.returns) >= 8000:
+            return 0.1
+        tree = KDTree(self.returns, balanced_tree=False, compact_nodes=False)
+        return float(np.median(tree.query(self.returns[:: len(self.returns) // 200 + 1], [3])[0]))
 
     def sample_within(self, other: "Cloud", T_other_self: np.ndarray) -> np.ndarray:
         """A sample of the part that a much smaller cloud covers."""

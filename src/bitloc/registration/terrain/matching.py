@@ -86,9 +86,9 @@ def match_relief(
 ) -> np.ndarray:
     """Each point with the ground straight above or below it."""
     nodes, x, y, cell = relief
-    matches = room_for_matches(len(points))
+    matches, frame = room_for_matches(len(points)), moving_frame(pose, motion)
     for p in range(len(points)):
-        lever = lever_of(moving_frame(pose, motion), row_at(points, p, 0), phases[p])
+        lever = lever_of(frame, row_at(points, p, 0), phases[p])
         u, v = (lever[0] + pose[0, 3] - x) / cell, (lever[1] + pose[1, 3] - y) / cell
         deviation, normal, above = surface_at(nodes, u, v, DEVIATION), (0.0, 0.0, 1.0), 0.0
         if deviation < _VAGUEST_M:
