@@ -67,6 +67,14 @@ def test_stains_with_no_edges_are_measured_without_leaning_to_no_motion():
     assert not fit.weak and pose_difference(fit.T_target_source, truth)[0] < 0.04
 
 
+def test_stains_add_up_to_little_drift():
+    drive = simulate("gallery", 1, spacing=0.5, length=20, paint=Paint(0, stains=0.3))
+    odometry, truths = bitloc.Odometry(), drive.trajectory.poses
+    poses = [odometry.update(drive[n]).T_map_sensor for n in range(24)]
+    driven = pose_difference(truths[3], truths[23])[0]
+    assert abs(pose_difference(poses[3], poses[23])[0] - driven) < 0.008 * driven
+
+
 def test_a_dirty_window_is_not_taken_for_a_sudden_stop_where_the_paint_ends():
     drive, odometry = simulate("gallery", 1, spacing=0.3, length=20, paint=Paint(dirt=0.3)), bitloc.Odometry()
     assert [odometry.update(drive[n]) for n in range(6)][-1].state == "tracking"

@@ -45,8 +45,8 @@ class Phases(NamedTuple):
 
     @classmethod
     def of(cls, times: np.ndarray | None, count: int) -> "Phases":
-        if times is None or not count or not 0 < (span := float(np.ptp(times))) < np.inf:
+        if times is None or not count or not 0 < (span := float(times.max()) - (first := float(times.min()))) < np.inf:
             return cls(np.zeros(count), None, 0.1)
-        middle, sweep = float(times.min()) + span / 2, max(span, 0.1)
+        middle, sweep = first + span / 2, max(span, 0.1)
         # Times that count from somewhere else, such as the epoch, put the stamp at the first of them.
         return cls((times - middle) / sweep, (-middle if abs(middle) < 1.5 * sweep else -span / 2) / sweep, sweep)

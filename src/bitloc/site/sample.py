@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from bitloc.geometry.small import put_row, row_at
 from bitloc.geometry.sweep import Phases
 from bitloc.geometry.voxels import find_slot, table_size, voxel_key
 from bitloc.jit import kernel
@@ -21,21 +22,18 @@ class Sample:
 
     def __init__(self, view: View, scale: float, bare: bool = False):
         kinds = _classify(view.points, view.height, scale / 24, 1.5 * ground_band(scale))
-        order = np.argsort(kinds, kind="stable")
-        upright, other, _ = np.bincount(kinds, minlength=3)
-        self.structure = view.points.take(order[: min(upright + other, _STRUCTURE)], axis=0)
-
-        phases = Phases.of(view.times, len(kinds))
-        self.moving = phases.stamp is not None
-        mixed = _interleave(order, upright, other)
-        self.points, self.phases = view.points.take(mixed, axis=0), phases._replace(values=phases.values[mixed])
-        scored = np.flatnonzero((kinds[mixed] != GROUND) | bare)[:_SCORED]
-        self.scored, self.scored_phases = self.points.take(scored, axis=0), self.phases.values[scored]
-        self.scored_at = scored
-        self.scored_upright = (kinds[mixed[scored]] == UPRIGHT) | bare
+        phases, self._kinds, self._view_points = Phases.of(view.times, len(kinds)), kinds, view.points
+        self.points, values, self.scored_at, self.scored_upright = _interleave(kinds, view.points, phases.values, bare)
+        self.phases, self.moving = Phases(values, phases.stamp, phases.seconds), phases.stamp is not None
+        self.scored, self.scored_phases = self.points.take(self.scored_at, axis=0), values[self.scored_at]
         self.weights = _footprint_weights(self.scored, scale / 12)
         self.footprint, self._scale = float(self.weights.sum()), scale
         """How many cells of the plan the scored points cover."""
+
+    @cached_property
+    def structure(self) -> np.ndarray:
+        raised = np.concatenate([(self._kinds == kind).nonzero()[0] for kind in (UPRIGHT, OTHER)])
+        return self._view_points.take(raised[:_STRUCTURE], axis=0)
 
     @cached_property
     def blocks(self) -> np.ndarray:
@@ -85,14 +83,23 @@ def _footprint_weights(points: np.ndarray, cell: float) -> np.ndarray:
 
 
 @kernel
-def _interleave(order: np.ndarray, upright: int, other: int) -> np.ndarray:
-    """Deal from the three kinds in `order`, two upright to one of each other, until all have run out."""
-    mixed, at, dealt = np.empty_like(order), np.array([0, upright, upright + other]), 0
-    ends = (upright, upright + other, len(order))
-    while dealt < len(order):
+def _interleave(kinds: np.ndarray, points: np.ndarray, phases: np.ndarray, bare: bool) -> tuple:
+    """Deal the points and their phases, two upright to one of each other kind, until all have run out.
+
+    Then where the scored ones are, and which of those are upright. On `bare` ground all count as that.
+    """
+    count = len(kinds)
+    piles, sizes, taken = np.empty((3, count), np.uint32), np.zeros(3, np.int64), np.zeros(3, np.int64)
+    for p in range(count):
+        piles[kinds[p], sizes[kinds[p]]] = p
+        sizes[kinds[p]] += 1
+    mixed, times, dealt = np.empty((count, 3)), np.empty(count), 0
+    places, upright, scored = np.empty(count, np.int64), np.empty(count, np.bool_), 0
+    while dealt < count:
         for kind in (UPRIGHT, OTHER, UPRIGHT, GROUND):
-            if at[kind] < ends[kind]:
-                mixed[dealt] = order[at[kind]]
-                at[kind] += 1
-                dealt += 1
-    return mixed
+            if taken[kind] < sizes[kind]:
+                p = piles[kind, taken[kind]]
+                put_row(mixed, dealt, 0, row_at(points, p, 0))
+                times[dealt], places[scored], upright[scored] = phases[p], dealt, bare or kind == UPRIGHT
+                taken[kind], dealt, scored = taken[kind] + 1, dealt + 1, scored + (bare or kind != GROUND)
+    return mixed, times, places[: min(scored, _SCORED)], upright[: min(scored, _SCORED)]

@@ -7,7 +7,7 @@ from bitloc.site.verdict import CLEAR_LEAD
 from bitloc.tracking.sighting import Sighting
 
 _RATE = 0.3
-_LEAST_FALL, _ABRUPT_FALL = 0.04, 0.14  # of the fit from one scan to the next
+_SLIGHT_FALL, _LEAST_FALL, _ABRUPT_FALL = 0.03, 0.04, 0.14  # of the fit from one scan to the next
 _FALL_OF_GAP = 0.4
 _ABRUPT_SHRINKING = 0.5  # of the footprint
 
@@ -28,6 +28,10 @@ class Habit:
             return self._fit - _ABRUPT_FALL
         gap = self._calibration.usual_fit - self._calibration.impostor_fit(pose)
         return self._fit - min(max(_FALL_OF_GAP * gap, _LEAST_FALL), _ABRUPT_FALL)
+
+    def kept_by(self, sighting: Sighting) -> bool:
+        """Whether the scan fits so nearly like the last ones that no search would rule for another place."""
+        return sighting.fit >= self._fit - _SLIGHT_FALL
 
     def broken_by(self, sighting: Sighting) -> bool:
         """Whether the scan fits far worse, or sees far less, than both the last ones and the mapping ones."""

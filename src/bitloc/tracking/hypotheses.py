@@ -15,7 +15,7 @@ from bitloc.registration.steps import apart, rotated
 from bitloc.site import verdict
 from bitloc.site.calibration import Calibration
 from bitloc.site.candidates import Candidate, Matcher, by_fit
-from bitloc.tracking.sighting import Sighting, settle, sight
+from bitloc.tracking.sighting import Sighting, glance, settle, sight
 from bitloc.tracking.track import Frame, Track
 
 _CARRIED, _BORN = 6, 3
@@ -51,7 +51,8 @@ class Hypotheses:
             return all(candidate.differs_from(other.sighting.candidate.pose) for other in kept)
 
         for hypothesis in self.carried:
-            hypothesis.sighting = sight(matcher, frame, hypothesis.track, floor, self._calibration)
+            first = glance(matcher, frame, hypothesis.track)
+            hypothesis.sighting = sight(first, frame, hypothesis.track, floor, self._calibration)
             if hypothesis.sighting.candidate.fit >= floor and is_new(hypothesis.sighting.candidate):
                 hypothesis.track.absorb(frame, hypothesis.sighting.alignment, hypothesis.sighting.blind)
                 kept.append(hypothesis)

@@ -23,7 +23,7 @@ from bitloc.tracking.hypotheses import Hypotheses
 from bitloc.tracking.motion import POSE, Motion
 from bitloc.tracking.reckoning import MIN_POINTS, Reckoner
 from bitloc.tracking.settings import Settings
-from bitloc.tracking.sighting import Sighting, allows, settle, sight
+from bitloc.tracking.sighting import Sighting, allows, glance, settle, sight
 from bitloc.tracking.track import Frame, Track, at_stamp
 from bitloc.tracking.watchdog import Opinion, Watchdog
 
@@ -73,7 +73,7 @@ class Localizer(Tracker):
         scan, region = as_scan(scan), self._vicinity() if near is None else self.site.region(near)
         scan = self._dried(scan)
         interval, query = self._senses.advance(scan.stamp, odometry), self._finder.query(scan, region, self._recent)
-        frame = Frame(query.matcher.sample.points, query.matcher.sample.phases, query.view.R_level_sensor)
+        frame = Frame(query.matcher.sample.points, query.matcher.sample.phases, query.view.T_level_sensor)
         for track in [self._track] if self._track else [hypothesis.track for hypothesis in self._hypotheses.carried]:
             track.predict(interval)
         estimate = self._follow(self._track, query, frame) if self._track else None
@@ -111,10 +111,11 @@ class Localizer(Tracker):
         """None if the track is lost."""
         if len(frame.points) < MIN_POINTS:
             return track.estimate(State.COASTING)
-        opinion = self._watchdog.check(query, track.motion.pose[:3, 3]) if self._watchdog else Opinion.UNSURE
+        sighting = glance(query.matcher, frame, track)
+        opinion = self._opinion(track, query, sighting)
         usual = self._habit.least_fit(track.motion.pose, opinion is Opinion.AGREES)
         least = self._calibration.usual_fit * (_JOIN if self._coasted else _STAY)
-        sighting = sight(query.matcher, frame, track, max(usual, least), self._calibration)
+        sighting = sight(sighting, frame, track, max(usual, least), self._calibration)
         plausible = sighting.fit >= least
         if self._coasted:
             plausible = plausible and _within_reach(track, frame, sighting.alignment.pose)
@@ -125,6 +126,13 @@ class Localizer(Tracker):
         ):
             return self._accept(track, frame, sighting)
         return self._doubt(track, query, frame, sighting, plausible, usual)
+
+    def _opinion(self, track: Track, query: Query, sighting: Sighting) -> Opinion:
+        if self._watchdog is None:
+            return Opinion.UNSURE
+        if not self._coasted and self._habit.kept_by(sighting) and self._watchdog.rests():
+            return Opinion.AGREES
+        return self._watchdog.check(query, track.motion.pose[:3, 3])
 
     def _doubt(
         self, track: Track, query: Query, frame: Frame, sighting: Sighting, plausible: bool, usual: float
@@ -211,14 +219,14 @@ class Localizer(Tracker):
         if self._hint is None or self._hint_tries >= _HINT_SCANS:
             return None
         self._hint_tries += 1
-        places, rotation = self._finder.places.positions, frame.R_frame_sensor
+        places, rotation = self._finder.places.positions, frame.T_frame_sensor[:3, :3]
         # Only its place on the plan and its heading are used: tools that set a pose by mouse give nothing else.
         height = places[np.square((places - self._hint[:3, 3]) * (3, 3, 1)).sum(axis=1).argmin(), 2]
         heading = np.arctan2(self._hint[1, 0], self._hint[0, 0]) - np.arctan2(rotation[1, 0], rotation[0, 0])
         pose = make_pose(yaw_rotation(heading) @ rotation, np.append(self._hint[:2, 3], height + query.view.lift))
         track = Track(self._motion(pose, _ROUGH_POSE * self._hint_tries))
         best = max((candidate.fit for candidate in found), default=0.0)
-        sighting = sight(query.matcher, frame, track, best, self._calibration)
+        sighting = sight(glance(query.matcher, frame, track), frame, track, best, self._calibration)
         usual, needed = self._calibration.usual_fit, _rival_fit(found, sighting) - _HINT_SLACK
         # Along a tunnel the best of many places beats the true one, by where the map happens to be densest.
         in_tunnel = bool(sighting.weak()) and sighting.fit >= usual - verdict.CLEAR_LEAD

@@ -67,7 +67,7 @@ class Odometry(Tracker):
         return Frame(
             scan.points.take(kept, axis=0),
             Phases.of(None if scan.times is None else scan.times[kept], len(kept)),
-            np.eye(3),
+            np.eye(4),
         )
 
     def _straighten_first(self, frame: Frame, seconds: float) -> None:

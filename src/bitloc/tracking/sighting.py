@@ -1,7 +1,7 @@
 """Registering a scan to the map near where a track expects it, searching wider only as far as need be."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -30,6 +30,8 @@ _APPROACHED, _SCORED = 6, 5
 class Sighting:
     matcher: Matcher
     alignment: Alignment
+    expected: np.ndarray
+    """The pose that its weak directions were held at."""
     blind: np.ndarray | None = None
     """A translation along which another pose, that the track also allows, fits as well."""
 
@@ -51,13 +53,19 @@ class Sighting:
         return (*weak, WeakDirection("translation", self.blind, 1.0, repeats=True))
 
 
-def sight(matcher: Matcher, frame: Frame, track: Track, good_enough: float, calibration: Calibration) -> Sighting:
-    """The scan's pose near the track. A fit below `good_enough` widens the search."""
-    (expected, motion), covariance = track.expected(frame), track.covariance
-    first = settle(matcher, _start(matcher, track, expected, motion), expected, motion)
+def glance(matcher: Matcher, frame: Frame, track: Track) -> Sighting:
+    """The nearest fit to where the track expects the scan."""
+    expected, motion = track.expected(frame)
+    return settle(matcher, _start(matcher, track, expected, motion), expected, motion)
+
+
+def sight(first: Sighting, frame: Frame, track: Track, good_enough: float, calibration: Calibration) -> Sighting:
+    """The scan's pose near the track, after a `glance`. A fit below `good_enough` widens the search."""
+    matcher, expected, covariance = first.matcher, first.expected, track.covariance
     axis = _loose_axis(first, covariance, expected, calibration)
-    unseen = first.alignment.diagnosis.ratios[:3].min() < SEEN
-    if first.fit >= good_enough and (axis is None or (unseen and first.fit > _ALL_ON_MAP)):
+    if first.fit >= good_enough and (
+        axis is None or (first.fit > _ALL_ON_MAP and first.alignment.diagnosis.ratios[:3].min() < SEEN)
+    ):
         return first
     if first.candidate.counted < verdict.MIN_POINTS:
         return first
@@ -73,8 +81,8 @@ def sight(matcher: Matcher, frame: Frame, track: Track, good_enough: float, cali
 
 def _start(matcher: Matcher, track: Track, expected: np.ndarray, motion: np.ndarray) -> np.ndarray:
     """The prediction, brought within reach of the fine map if it may be further off."""
-    covariance = track.covariance
-    reach = math.sqrt(np.trace(covariance[:3, :3]) + _LEVER_M**2 * np.trace(covariance[3:, 3:]))
+    variances = track.covariance.diagonal().tolist()
+    reach = math.sqrt(sum(variances[:3]) + _LEVER_M**2 * sum(variances[3:]))
     if reach > 2 * matcher.surfaces.coarse.voxel and not track.held.any():
         return matcher.approach(np.vstack([expected[None], matcher.seeds(expected[None], 0, 2)]), 1)[0]
     if reach > matcher.surfaces.fine.voxel / 2:
@@ -87,10 +95,10 @@ def _loose_axis(
     first: Sighting, covariance: np.ndarray, expected: np.ndarray, calibration: Calibration
 ) -> np.ndarray | None:
     """A translation both uncertain and thinly constrained, along which the nearest fit need not be the right one."""
-    shifts = first.alignment.diagnosis.ratios[:3]
-    axis = first.alignment.diagnosis.twists[shifts.argmin(), :3]
-    loose = shifts.min() < max(SEEN, SLENDER * shifts.sum()) and axis @ covariance[:3, :3] @ axis > _CAPTURE_M**2
-    if loose and shifts.min() >= SEEN:  # a row of look-alikes would have shown when the site was built
+    shifts = first.alignment.diagnosis.ratios[:3].tolist()
+    axis = first.alignment.diagnosis.twists[shifts.index(min(shifts)), :3]
+    loose = min(shifts) < max(SEEN, SLENDER * sum(shifts)) and axis @ covariance[:3, :3] @ axis > _CAPTURE_M**2
+    if loose and min(shifts) >= SEEN:  # a row of look-alikes would have shown when the site was built
         loose = first.fit < _NO_LOOK_ALIKE * calibration.impostor_fits[calibration.nearest(expected, True)].mean()
     return axis if loose else None
 
@@ -116,11 +124,11 @@ def _chosen(first: Sighting, found: list[Candidate], covariance: np.ndarray, exp
     away = (furthest.pose - nearest.pose)[:3, 3]
     if not allows(covariance, expected, furthest.pose) or np.linalg.norm(away) < _SAME_M:
         return chosen
-    return Sighting(matcher, chosen.alignment, away / np.linalg.norm(away))
+    return replace(chosen, blind=away / np.linalg.norm(away))
 
 
 def settle(matcher: Matcher, start: np.ndarray, prior: np.ndarray, motion: np.ndarray) -> Sighting:
-    return Sighting(matcher, matcher.refine_from(start, prior, motion))
+    return Sighting(matcher, matcher.refine_from(start, prior, motion), prior)
 
 
 def allows(covariance: np.ndarray, expected: np.ndarray, pose: np.ndarray) -> bool:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitloc.geometry.poses import make_pose
 from bitloc.geometry.sweep import Phases
 from bitloc.registration.diagnosis import SEEN, WeakDirection
 from bitloc.registration.equations import straightened
@@ -30,11 +29,8 @@ class Frame(NamedTuple):
 
     points: np.ndarray
     phases: Phases
-    R_frame_sensor: np.ndarray
-
-    @property
-    def T_frame_sensor(self) -> np.ndarray:
-        return make_pose(self.R_frame_sensor, np.zeros(3))
+    T_frame_sensor: np.ndarray
+    """A rotation alone."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +63,7 @@ class Track:
 
     @property
     def deviation(self) -> float:
-        return math.sqrt(np.trace(self.covariance[:3, :3]))
+        return math.sqrt(self.covariance[:3, :3].trace())
 
     def predict(self, interval: Interval) -> None:
         before = self.motion.pose[:3, 3]
@@ -100,12 +96,12 @@ class Track:
         phase, self.held = frame.phases.stamp or 0.0, alignment.diagnosis.held * (held_covariance is None)
         # A direction that has only just come into view rests on a few points, all at one moment of the sweep.
         ratios = alignment.diagnosis.ratios
-        doubt = (_WELL_SEEN / ratios[ratios >= SEEN].min(initial=_WELL_SEEN)) ** 2
+        doubt = (_WELL_SEEN / min([_WELL_SEEN, *(r for r in ratios.tolist() if r >= SEEN)])) ** 2
         covariance = alignment.covariance(_UNMEASURED if self.held.any() else held_covariance, phase, doubt)
         # Where few things fix a direction, each at one moment of the sweep, a false motion can fit as well as the true.
         if len(alignment.motion) and self._sweep_twist.any():
             surprise = (alignment.motion - self.expected(frame)[1])[:3]
-            covariance[:3, :3] += np.outer(surprise, surprise)
+            covariance[:3, :3] += surprise[:, None] * surprise
         if blind is not None and np.linalg.norm(new := blind - self.held[:3, :3] @ blind) > 0.3:
             along = np.append(new, np.zeros(3)) / np.linalg.norm(new)
             self.held, covariance = (

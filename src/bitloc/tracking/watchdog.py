@@ -10,7 +10,7 @@ from bitloc.site.proposer import Proposer
 
 _HYPOTHESES = 5
 _GROUPS_A_SCAN = 48  # about a kilometre of route
-_PATIENCE, _LONGEST_WAIT = 3, 48
+_PATIENCE, _LONGEST_WAIT, _REST = 3, 48, 3  # scans
 
 
 class Opinion(Enum):
@@ -26,15 +26,21 @@ class Watchdog:
         self.reset()
 
     def reset(self) -> None:
-        self._against, self._wait = 0, _PATIENCE
+        self._against, self._wait, self._rest = 0, _PATIENCE, 0
+
+    def rests(self) -> bool:
+        """Whether its word for the last scan stands for this one too, as it does a few times after it agrees."""
+        self._rest -= 1
+        return self._rest >= 0
 
     def check(self, query: Query, position: np.ndarray) -> Opinion:
         """It objects after putting several scans in a row elsewhere, and then waits twice as long: in a tunnel, or
         beside the mapped route, it is the network that is lost."""
         offsets = self._proposer.propose(query.view, _HYPOTHESES, self._rivals(position))[0][:, :3, 3] - position
         near = np.einsum("ij,ij->i", offsets, offsets) < self._reach**2
+        self._rest = _REST * bool(near[:1].any())
         if near.any():
-            self.reset()
+            self._against, self._wait = 0, _PATIENCE
             return Opinion.AGREES if near[0] else Opinion.UNSURE
         self._against += 1
         if self._against < self._wait:

@@ -5,7 +5,6 @@ record to record instead finds every message of a whole or a cut file without un
 """
 
 import os
-import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect
 from collections import defaultdict
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from bitloc.errors import BitlocError
 from bitloc.io.bags.storage import HEAD_BYTES, Bytes, Channel, unpack
@@ -215,7 +215,7 @@ def _packed(file: Span, chunk: Chunk) -> Bytes:
 
 
 def _check_sum(content: Bytes, chunk: Chunk) -> None:
-    if chunk.crc and zlib.crc32(content) != chunk.crc:
+    if chunk.crc and crc32(content) != chunk.crc:
         raise ValueError("its chunk does not match its checksum")
 
 

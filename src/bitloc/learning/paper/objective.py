@@ -14,6 +14,7 @@ from bitloc.learning.paper.recipes import Auxiliary
 _MASKED_SHARE, _LOG_WEIGHT = 0.6, 1e-3
 _TAUGHT_AT_ONCE = 4  # windows; the full-size stem takes 100 MB a frame
 _ENTROPY, _ITERATIONS = 0.05, 20
+_SECTORS = 16
 
 
 def representation_loss(student: Tensor, teacher: Tensor, log_variance: Tensor, form: str) -> Tensor:
@@ -51,21 +52,26 @@ def structure_loss(student: Tensor, teacher: Tensor, distances: Tensor, form: st
 
 
 class LandmarkLoss(nn.Module):
-    """Cross-entropy for naming the spot that a frame is near. Not the paper's: only reduced teachers use it."""
+    """Cross-entropies for naming the spot that a frame is near, and the sector that it faces.
+
+    Not the paper's: only reduced teachers use it.
+    """
 
     spots: Tensor
     metres: Tensor
 
     def __init__(self, width: int, codes: Tensor, spread: tuple[float, ...]):
         super().__init__()
-        self.head = nn.Linear(width, len(codes))
+        self.head, self.compass = nn.Linear(width, len(codes)), nn.Linear(width, _SECTORS)
         self.register_buffer("metres", torch.tensor(spread), persistent=False)
         self.register_buffer("spots", codes[:, :3] * self.metres)
 
     def forward(self, features: Tensor, codes: Tensor) -> Tensor:
         apart = torch.cdist(self.spots, self.spots).sort().values[:, 2].mean().clamp(min=0.1)
         shares = (-2 * (torch.cdist(codes[:, :3] * self.metres, self.spots) / apart).square()).softmax(1)
-        return functional.cross_entropy(self.head(features).float(), shares)
+        off_sectors = 2 * codes[:, 5:] - torch.arange(_SECTORS, device=codes.device) * (2 * math.pi / _SECTORS)
+        facing = functional.cross_entropy(self.compass(features).float(), (4 * off_sectors.cos()).softmax(1))
+        return functional.cross_entropy(self.head(features).float(), shares) + 2 * facing
 
 
 class Objective(nn.Module):

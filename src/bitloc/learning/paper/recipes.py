@@ -85,7 +85,8 @@ class Recipe:
     ranges_first: bool = False
     """Whether the stem starts blind to x and y, which change with the heading and so slow a short run down."""
     landmarks: int = 0
-    """How many spots a passing linear head must tell apart. A teacher that has minutes needs it to be worth copying."""
+    """How many spots a passing linear head must tell apart, beside the heading. A teacher that has minutes needs that
+    to be worth copying."""
 
     @property
     def binary(self) -> bool:

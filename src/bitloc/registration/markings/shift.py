@@ -11,7 +11,7 @@ from scipy.ndimage import maximum_filter1d, minimum_filter1d
 from bitloc.registration.filters import block_means
 from bitloc.registration.images import network
 from bitloc.registration.images.evidence import CELL
-from bitloc.registration.markings.strip import COLUMNS, PADDED, PIXEL_M, ROWS, Strip
+from bitloc.registration.markings.strip import COLUMNS, PADDED, PIXEL_M, ROWS, Strip, fading_terms
 
 REACH_M = 8.0
 RIVAL = 0.7
@@ -20,6 +20,7 @@ RIVAL = 0.7
 _LEAST_CORRELATION, _PLAIN_CORRELATION, _LEAST_ENERGY = 0.35, 0.6, 60.0
 _LEAST_SHARED, _LINE_ROWS = 300.0, 4
 _STILL_M, _BROAD = 0.15, 0.8
+_SPAN, _LEAST_NOISE = 2, 0.02  # pixels to each side for a slope; log intensity
 _TILE, _TILES, _LEAST_CELLS, _WARM = 24, 10, 8, 0.5
 
 
@@ -74,18 +75,41 @@ def measure(
         return None
     plain = found.best > _PLAIN_CORRELATION and (painted or found.broad or abs(chosen[0]) > 2 * _STILL_M)
     rest = None if found.broad else _by_network(source, target, mine, theirs, agreement)
-    rest = rest or (_by_differences(source, target, mine, theirs) if plain else None)
+    rest = rest or (_by_differences(source, target, lag) if plain else None)
     return rest and Shift(lag * PIXEL_M + rest.metres, rest.deviation)
 
 
-def _by_differences(source: Strip, target: Strip, mine: tuple, theirs: tuple) -> Shift | None:
-    """The fallback, one shift by least squares. A broad peak of the correlation leans towards no motion, because both
-    strips are clearest abreast of their sensors. Here the weights stay the same at every shift."""
-    shifts, moving, fixed = np.arange(-6, 7, 3), source.image[mine][:, 6:-6], target.image[theirs]
-    weights = np.minimum(source.trust[mine], minimum_filter1d(target.trust[theirs], 13))[:, 6:-6]
-    costs = [np.vdot(weights, np.square(moving - fixed[:, 6 + n :][:, : moving.shape[1]])) for n in shifts]
-    bend, slope, _ = np.polyfit(shifts, costs, 2)
-    return Shift(float(-slope / (2 * bend)) * PIXEL_M, PIXEL_M) if abs(slope) < 12 * bend else None
+def _by_differences(source: Strip, target: Strip, lag: int) -> Shift | None:
+    """The fallback, one shift by least squares: each strip's returns against the other's image."""
+    (ahead, firmness), (behind, more) = _pull(source, target, lag), _pull(target, source, -lag)
+    firmness += more
+    return Shift((ahead - behind) / firmness * PIXEL_M, PIXEL_M) if abs(ahead - behind) < 6 * firmness else None
+
+
+def _pull(strip: Strip, other: Strip, lag: int) -> tuple[float, float]:
+    """The gradient and the curvature of the squared differences, with respect to a further shift.
+
+    The fading that was fitted to each strip took in some of its stains, and what that left behind travels with the
+    sensor. So whatever a change of either fading could explain has no say.
+    """
+    kept, rows, shade, noise = (part[::2] for part in strip.returns)
+    along = strip.along[kept]
+    columns = (along / PIXEL_M + (COLUMNS - 1) / 2 + lag).clip(_SPAN, COLUMNS - _SPAN - 2)
+    cells, beyond = rows * COLUMNS + columns.astype(np.intp), columns % 1
+
+    def at(image: np.ndarray, offset: int = 0) -> np.ndarray:
+        return image.take(cells + offset) * (1 - beyond) + image.take(cells + offset + 1) * beyond
+
+    weights = at(minimum_filter1d(other.trust, 2 * _SPAN + 3, mode="constant")) * (beyond > 0)
+    weights /= 1 + weights * (noise**2 + _LEAST_NOISE**2)
+    slopes, radii = (at(other.shade, _SPAN) - at(other.shade, -_SPAN)) / (2 * _SPAN), strip.radii[kept]
+    terms = np.array([slopes, *fading_terms(along, radii), *fading_terms(along + lag * PIXEL_M, radii)])
+    terms -= np.array([np.bincount(rows, weights * term) / (np.bincount(rows, weights) + 1e-9) for term in terms])[
+        :, rows
+    ]
+    products = (terms * weights) @ terms.T
+    telling = weights * (terms[0] - np.linalg.pinv(products[1:, 1:], hermitian=True) @ products[1:, 0] @ terms[1:])
+    return float(telling @ (shade - at(other.shade))), float(telling @ slopes)
 
 
 def _by_network(source: Strip, target: Strip, mine: tuple, theirs: tuple, agreement: np.ndarray) -> Shift | None:

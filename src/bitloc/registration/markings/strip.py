@@ -89,7 +89,7 @@ def near(scan: Scan, centre: np.ndarray) -> Scan:
     return Scan.of_valid(scan.points.take(kept, axis=0), scan.intensity[kept], times, scan.stamp)
 
 
-class _Returns(NamedTuple):
+class Returns(NamedTuple):
     """Those on the walls."""
 
     indices: np.ndarray
@@ -108,25 +108,24 @@ class Strip:
     """Each point's distance from the section along the tunnel, and (N, 3) its place in that section."""
 
     @cached_property
-    def _returns(self) -> _Returns:
+    def radii(self) -> np.ndarray:
+        return np.sqrt(np.square(self.across[:, 1]) + np.square(self.across[:, 2])) + 1e-3
+
+    @cached_property
+    def returns(self) -> Returns:
         assert self.scan.intensity is not None
-        y, z = self.across[:, 1], self.across[:, 2]
+        y, z, radii = self.across[:, 1], self.across[:, 2], self.radii
         sectors = ((np.arctan2(z, y) + np.pi) * (ROWS * _FINE / 6.2832)).astype(np.intp)
-        radii = np.sqrt(y * y + z * z) + 1e-3
         kept = np.flatnonzero(abs(self.along) < (COLUMNS / 2 - 1) * PIXEL_M)
         kept = kept[_on_walls(sectors[kept], radii[kept], self.along[kept])]
         if len(kept) < _LEAST_POINTS:
-            return _Returns(kept[:0], kept[:0], np.zeros(0), np.zeros(0))
+            return Returns(kept[:0], kept[:0], np.zeros(0), np.zeros(0))
         sectors, brightness = sectors[kept], self.scan.intensity[kept].astype(float)
         brightness -= min(brightness.min(), 0.0)
         logs = np.log(brightness / (brightness.mean() + 1e-30) + 0.1)
         slant, rings = abs(self.along[kept]) / radii[kept], self._rings[kept]
         shade, rows, by_row = logs.copy(), sectors // _FINE, np.zeros(ROWS)
-        # Only a few smooth terms: a freer curve would take in some of the paint, and carry it along with the sensor.
-        grazing = np.log1p(slant * slant) / 2
-        far = grazing + np.log(radii[kept])
-        bends = (np.maximum(far, knot) for knot in np.quantile(far[::16], (0.2, 0.45, 0.7, 0.9)))
-        terms = np.array([term - _means(rows, term)[rows] for term in (grazing, grazing * grazing, *bends)])
+        terms = np.array([term - _means(rows, term)[rows] for term in fading_terms(self.along[kept], radii[kept])])
         fading = np.linalg.pinv(terms @ terms.T, hermitian=True)
         for _ in range(2):
             by_row += (means := _means(rows, shade, ROWS))
@@ -138,7 +137,7 @@ class Strip:
         # Dim returns are noisier. Steps from one to the next show by how much, and edges are too rare to matter.
         levels = (4 * (logs - shade + 3).clip(0)).astype(np.intp)
         noise = 1.33 * np.exp(_means(levels, np.log(abs(np.diff(shade, prepend=0)) + 0.002)))[levels]
-        return _Returns(kept[clear], rows[clear], shade[clear], noise[clear])
+        return Returns(kept[clear], rows[clear], shade[clear], noise[clear])
 
     @cached_property
     def _rings(self) -> np.ndarray:
@@ -149,7 +148,7 @@ class Strip:
     def _planes(self) -> np.ndarray:
         """The weight of the returns around each pixel, then their mean shade and noise. The wide blur fills the gaps
         between rings, and is drowned out wherever there is a return."""
-        planes = self._binned(self._returns.shade, self._returns.noise)
+        planes = self._binned(self.returns.shade, self.returns.noise)
         planes = filtered(planes, gaussian(0.6), gaussian(0.7)) + filtered(planes, 0.1 * gaussian(1.4), gaussian(2.0))
         planes[1:] /= planes[0] + np.float32(1e-6)
         return planes
@@ -158,10 +157,14 @@ class Strip:
     def known(self) -> np.ndarray:
         return self._planes[0] > 0.003
 
+    @property
+    def shade(self) -> np.ndarray:
+        return self._planes[1]
+
     @cached_property
     def image(self) -> np.ndarray:
-        """(ROWS, COLUMNS), zero where it is not `known`."""
-        return _less_trend(self._planes[1], self.known)
+        """(ROWS, COLUMNS): the shade less its trend, and zero where it is not `known`."""
+        return _less_trend(self.shade, self.known)
 
     @cached_property
     def marks(self) -> np.ndarray:
@@ -194,7 +197,7 @@ class Strip:
         Range and incidence act alike ahead and behind. Noise and ring gains do not carry over from one ring to the
         next. Dirt on the window dims a whole column of rays. What is left after those three is paint.
         """
-        kept, _, shade, noise = self._returns
+        kept, _, shade, noise = self.returns
         if np.count_nonzero(np.bincount(self._rings)) > 0.6 * np.ptp(self._rings):  # its rings could not be told apart
             return False
         x, y, _ = self.scan.points[kept].T
@@ -209,8 +212,16 @@ class Strip:
         return bool(votes.sum() > max(4 * _LEAST_MARKED, 0.5 * abs(votes).sum()))
 
     def _binned(self, *values: np.ndarray) -> np.ndarray:
-        columns = self.along[self._returns.indices] / PIXEL_M + (COLUMNS - 1) / 2
-        return _splat(self._returns.rows, columns, np.array(values))
+        columns = self.along[self.returns.indices] / PIXEL_M + (COLUMNS - 1) / 2
+        return _splat(self.returns.rows, columns, np.array(values))
+
+
+def fading_terms(along: np.ndarray, radii: np.ndarray) -> list[np.ndarray]:
+    """Of log intensity, with range and incidence. They are few and smooth: a freer curve would take in more paint."""
+    grazing = np.log1p(np.square(along / radii)) / 2
+    far = grazing + np.log(radii)
+    knots = np.quantile(far[::16], (0.2, 0.45, 0.7, 0.9))
+    return [grazing, grazing * grazing, *(np.maximum(far, knot) for knot in knots)]
 
 
 @kernel

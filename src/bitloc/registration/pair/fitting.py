@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from bitloc.geometry.poses import invert, transform
 from bitloc.registration.diagnosis import FIRM, SEEN, SLENDER, are_shifts
@@ -16,7 +17,7 @@ from bitloc.registration.pair.patches import is_leafy
 from bitloc.registration.pair.prior import Prior
 from bitloc.registration.pair.sight import seen_empty
 from bitloc.registration.refine import MIN_MATCHES, Alignment, agreement, refine
-from bitloc.registration.steps import moved, screw_step
+from bitloc.registration.steps import apart, moved, screw_step
 
 _ROUGH_POINTS, _FINE_POINTS = 400, 1800
 _WITNESSES = 600
@@ -28,6 +29,9 @@ _CHANCE_AGREEMENT, _SOUND_AGREEMENT = 0.25, 0.55
 _LEAST_SHARED, _EXCUSED = 0.22, 0.125  # points in conflict are excused in proportion to those that are shared
 # Any two scans share a floor. A direction is weak only if little else could have matched, a passing car aside.
 _LEAST_SHARED_WHEN_WEAK, _EXCUSED_WHEN_WEAK = 0.5, 0.04
+_INTERLOCK, _EXCUSED_AMONG_LEAVES = 0.11, 0.09  # shares of the points. Wrong poses lose up to 0.07 in a slide
+_LEAST_INTERLOCKED = 300
+_NEAR_GUESS_M, _NEAR_GUESS_DEG = 1.0, 10.0
 
 NO_OVERLAP = "the clouds do not overlap"
 UNSETTLED = "the search did not settle"
@@ -105,17 +109,39 @@ class Fit:
         if plain and self.overlap > _PLAIN_OVERLAP:
             return ""
         shared, weak = self.overlap / self.pair.fullest_overlap, least_ratio < SEEN
-        if shared < (_LEAST_SHARED_WHEN_WEAK if weak else _LEAST_SHARED / 4 if plain else _LEAST_SHARED):
-            return NO_OVERLAP
         excused = _EXCUSED_WHEN_WEAK if weak else _EXCUSED * (max(shared, 0.25) if plain else shared)
-        return DISAGREE if self.agreement < _CHANCE_AGREEMENT or self.conflict > excused else ""
+        if shared < (_LEAST_SHARED_WHEN_WEAK if weak else _LEAST_SHARED / 4 if plain else _LEAST_SHARED):
+            objection = NO_OVERLAP
+        else:
+            objection = DISAGREE if self.agreement < _CHANCE_AGREEMENT or self.conflict > excused else ""
+        return "" if objection and not weak and self._interlocks() else objection
+
+    def _interlocks(self) -> bool:
+        """Leaves make poor planes and let rays through, but a right pose lays them among the other cloud's leaves, and
+        any slide takes them off. This bears out a guess; a search would meet such a fit by chance in rows of trees."""
+        pair, target = self.pair, self.pair.target
+        if pair.guess is None or apart(self.pose, pair.guess, _NEAR_GUESS_M, _NEAR_GUESS_DEG):
+            return False
+        if not is_leafy(self.matches) or self.conflict > _EXCUSED_AMONG_LEAVES:
+            return False
+        tree, reach = KDTree(target.centroids, balanced_tree=False), 1.2 * max(target.spacing, _DENSE_M)
+
+        def accompanied(points: np.ndarray) -> np.ndarray:
+            return tree.query(points, distance_upper_bound=reach)[0] < reach
+
+        # Those that have company with no motion at all may only show the sensor's pattern.
+        points = transform(self.pose, pair.planes.points[~accompanied(pair.planes.points)])
+        if len(points) < _LEAST_INTERLOCKED:
+            return False
+        axes, needed = self.alignment.diagnosis.twists[:3, :3], accompanied(points).mean() - _INTERLOCK
+        return all(accompanied(points + slide).mean() < needed for slide in 2.5 * reach * np.vstack([axes, -axes]))
 
 
 class Pair:
     """Two clouds. Poses take the source's local frame to the target's."""
 
     def __init__(self, source: Cloud, target: Cloud, guess: np.ndarray | None):
-        self.source, self.target = source, target
+        self.source, self.target, self.guess = source, target, guess
         self.planes = PlaneProblem(source.sample if guess is None else source.sample_within(target, guess), target)
         self.widths = tuple(max(width, 7 * target.noise) for width in (1.0, 0.5, 0.25, 0.1))
         self.tolerance = max(0.1, 3.5 * target.noise)
