@@ -16,7 +16,7 @@ from benchmarks.registration import median_ms
 from benchmarks.tables import table
 from bitloc.geometry.poses import invert
 from bitloc.geometry.trajectory import Trajectory
-from bitloc.registration.images.fallback import find_homography, flow_through
+from bitloc.registration.images.fallback import by_sift, flow_through
 from bitloc.simulation import SCENES, Paint, SimulatedDrive, SpinningSensor, pictures
 
 PHOTOGRAPHS = (
@@ -56,7 +56,7 @@ def dis(source, target):
 
 
 def sift(source, target):
-    homography, still = find_homography(source, target), np.zeros((2, *source.shape), np.float32)
+    homography, still = by_sift(cv2, source, target), np.zeros((2, *source.shape), np.float32)
     return still if homography is None else flow_through(homography, still)
 
 

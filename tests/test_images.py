@@ -106,6 +106,16 @@ def test_a_turn_beyond_the_network_falls_back_and_without_opencv_says_how_to_get
     assert fit.homography is None and np.mean(fit.regions == "unobservable") > 0.85
 
 
+def test_a_flow_that_one_homography_explains_spares_sift(monkeypatch):
+    patched = data.gravel()[:256, :256] / 255
+    patched[64:192, 64:192] = 0.5
+    monkeypatch.delattr("cv2.SIFT")
+    fit = bitloc.register_images(patched, np.roll(patched, (2, 3), (0, 1)))
+    assert fit.homography[:2] @ (128, 128, 1) / (fit.homography[2] @ (128, 128, 1)) == pytest.approx(
+        (131, 130), abs=0.1
+    )
+
+
 def test_what_cannot_be_seen_is_cold():
     rng, patched = np.random.default_rng(0), data.gravel()[:256, :256] / 255
     patched[64:192, 64:192] = 0.5

@@ -100,7 +100,7 @@ def test_screening_slides_a_start_home_and_scores_it_above_a_wrong_one(relief):
     x, y = np.random.default_rng(2).uniform(-18, 18, (2, 160))
     truth = make_pose(Rotation.from_rotvec([0.1, -0.05, 0]).as_matrix() @ yaw_rotation(1.0), np.array([2, -1, 30.0]))
     poses = make_pose(yaw_rotation(np.array([1.05, 2.5])), np.array([[3.0, -2, 0], [3, -2, 0]]))
-    scores = screen(relief, transform(invert(truth), np.column_stack([x, y, waves(x, y)])), poses)
+    poses, scores = screen(relief, transform(invert(truth), np.column_stack([x, y, waves(x, y)])), poses)
     assert pose_difference(poses[0], truth)[0] < 0.2 and scores[0] > 60 > 3 * scores[1]
 
 

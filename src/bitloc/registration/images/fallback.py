@@ -1,6 +1,8 @@
 """One homography for the whole image, by SIFT and RANSAC. It reaches turns and shifts that the network does not."""
 
+import math
 import warnings
+from types import ModuleType
 
 import numpy as np
 
@@ -8,17 +10,25 @@ from bitloc.errors import BitlocWarning
 
 _RATIO, _INLIER_PIXELS, _LEAST_INLIERS = 0.75, 3.0, 12
 _LONGEST_SIDE, _FEATURES = 1024, 2000
+_EXPLAINED, _LEAST_SURE = 0.9, 0.25  # shares of the sure pixels, and of all
 
 
-def find_homography(source: np.ndarray, target: np.ndarray) -> np.ndarray | None:
-    """From the source's pixels to the target's."""
+def find_homography(source: np.ndarray, target: np.ndarray, flow: np.ndarray, sure: np.ndarray) -> np.ndarray | None:
+    """From the source's pixels to the target's. SIFT is spared if one explains the (2, H, W) flow where `sure`."""
     try:
         import cv2
     except ImportError:
         message = "The SIFT fallback needs OpenCV. In bitloc's source folder, run: pip install '.[images]'"
         warnings.warn(message, BitlocWarning, stacklevel=3)
         return None
+    stride = max(round(math.sqrt(sure.size / _FEATURES)), 1)
+    y, x = (stride * axis for axis in np.nonzero(sure[::stride, ::stride]))
+    places, least = np.column_stack([x, y]).astype(np.float32), max(_EXPLAINED * len(x), _LEAST_SURE * _FEATURES)
+    homography = _by_ransac(cv2, places, places + flow[:, y, x].T, 1.0, least)
+    return by_sift(cv2, source, target) if homography is None else homography
 
+
+def by_sift(cv2: ModuleType, source: np.ndarray, target: np.ndarray) -> np.ndarray | None:
     def features(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         shrink = min(_LONGEST_SIDE / max(image.shape), 1.0)
         size = np.ceil(np.multiply(image.shape[::-1], shrink)).astype(int)
@@ -35,11 +45,15 @@ def find_homography(source: np.ndarray, target: np.ndarray) -> np.ndarray | None
         for best, second in cv2.BFMatcher().knnMatch(my_looks, their_looks, 2)
         if best.distance < _RATIO * second.distance
     }
-    if len(pairs) < _LEAST_INLIERS:
-        return None
     reach = _INLIER_PIXELS * max(max(target.shape) / _LONGEST_SIDE, 1.0)
-    homography, inliers = cv2.findHomography(np.array(list(pairs.values())), np.array(list(pairs)), cv2.RANSAC, reach)
-    return homography if homography is not None and inliers.sum() >= _LEAST_INLIERS else None
+    return _by_ransac(cv2, np.array(list(pairs.values())), np.array(list(pairs)), reach, _LEAST_INLIERS)
+
+
+def _by_ransac(cv2: ModuleType, mine: np.ndarray, theirs: np.ndarray, reach: float, least: float) -> np.ndarray | None:
+    if len(mine) < least:
+        return None
+    homography, inliers = cv2.findHomography(mine, theirs, cv2.RANSAC, reach)
+    return homography if homography is not None and inliers.sum() >= least else None
 
 
 def flow_through(homography: np.ndarray, first: np.ndarray) -> np.ndarray:

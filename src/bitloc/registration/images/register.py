@@ -10,7 +10,7 @@ from bitloc.registration.images.evidence import CELL
 from bitloc.registration.images.fallback import find_homography, flow_through
 from bitloc.registration.images.result import FALLBACK, NETWORK, TILE, UNOBSERVABLE, ImageRegistration
 
-_WARM = 0.5
+_WARM, _SURE = 0.5, 0.8
 _LEVELS_AFTER_FALLBACK = 3
 
 
@@ -27,7 +27,7 @@ def register_images(source: ArrayLike, target: ArrayLike) -> ImageRegistration:
     # Nothing can place what has left the picture, so a cold rim is no reason to fall back.
     inside = _by_tile(warped(np.ones((1, *theirs.shape), np.float32), flow, 0)[0]) > 0.9
     if (inside & (warmth < _WARM)).any() or method.mean() < 0.5:
-        homography = find_homography(mine, theirs)
+        homography = find_homography(mine, theirs, flow, heat > _SURE)
     if homography is not None:
         # The scene need not be a plane, so the network mends what the homography leaves, and judges the outcome.
         rest, new_heat = _by_network(mine, _seen_through(theirs, homography, flow), min(levels, _LEVELS_AFTER_FALLBACK))

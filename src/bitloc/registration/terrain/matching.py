@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bitloc.geometry.poses import invert
-from bitloc.geometry.small import row_at, scaled
+from bitloc.geometry.small import block_at, plus, row_at, scaled, single, times
 from bitloc.jit import kernel
 from bitloc.registration.diagnosis import LEAST_TILT
 from bitloc.registration.equations import (
@@ -30,6 +30,7 @@ from bitloc.registration.terrain.relief import DEVIATION, HEIGHT, SLOPE_X, SLOPE
 
 _VAGUEST_M, _DOUBTFUL_M = 0.15, 0.05  # deviations of the surface: for a match, and for one that counts a quarter
 _WIDTHS_M = (1e3, 3.0, 1.0, 0.6, 0.4, 0.3, 0.2, 0.2, 0.15, 0.15)
+_ROUGH_STAGES, _LEAST_SLID = 4, 48
 _FITS_M, _CHANCE = 0.08, 0.45
 _SLOPE_NOISE = 0.003
 
@@ -62,12 +63,23 @@ class ReliefProblem(NamedTuple):
         )
         ahead = match_relief(self.relief, source.points[:share], self.phases, level, motion)
         back = match_relief(source.relief, target.points[: count - share], self.phases, invert(level), motion)
-        back[LEVER : LEVER + 3] = (target.points[: count - share] - level[:3, 3]).T
-        back[NORMAL : NORMAL + 3] = -level[:3, :3] @ back[NORMAL : NORMAL + 3]
-        matches = np.hstack([ahead, back])
-        for row in (LEVER, NORMAL):
-            matches[row : row + 3] = target.T_level_cloud[:3, :3].T @ matches[row : row + 3]
-        return matches
+        R_target_level, R_level_source = target.T_level_cloud[:3, :3].T, level[:3, :3]
+        _turn(ahead, R_target_level.copy(), np.zeros(3), 1.0)
+        _turn(back, R_target_level @ R_level_source, -pose[:3, 3], -1.0)  # its levers were from the target's origin
+        return np.concatenate([ahead, back], axis=1)
+
+
+@kernel
+def _turn(matches: np.ndarray, rotation: np.ndarray, shift: np.ndarray, facing: float) -> None:
+    """Into other axes, with the levers shifted and the normals multiplied by `facing`."""
+    a, b, c = block_at(rotation, 0, 0)
+    turn, offset = (single(a), single(b), single(c)), single((shift[0], shift[1], shift[2]))
+    for p in range(matches.shape[1]):
+        lever = times(turn, (matches[LEVER, p], matches[LEVER + 1, p], matches[LEVER + 2, p]))
+        matches[LEVER, p], matches[LEVER + 1, p], matches[LEVER + 2, p] = plus(lever, offset, np.float32(1))
+    for p in range(matches.shape[1]):
+        normal = times(turn, (matches[NORMAL, p], matches[NORMAL + 1, p], matches[NORMAL + 2, p]))
+        matches[NORMAL, p], matches[NORMAL + 1, p], matches[NORMAL + 2, p] = scaled(normal, np.float32(facing))
 
 
 def roughness(ground: Ground) -> float:
@@ -100,13 +112,21 @@ def match_relief(
     return matches
 
 
+def screen(relief: Relief, points: np.ndarray, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Drop poses on the plan onto the relief, and slide the likelier ones home. With each fit beyond chance."""
+    poses = poses.copy()
+    scores = _slide(relief, points, poses, 0, _ROUGH_STAGES, 3 * _FITS_M)
+    poses = poses[np.argsort(-scores)[: max(_LEAST_SLID, len(poses) // 4)]]
+    return poses, _slide(relief, points, poses, _ROUGH_STAGES, len(_WIDTHS_M), _FITS_M)
+
+
 @kernel
-def screen(relief: Relief, points: np.ndarray, poses: np.ndarray) -> np.ndarray:
-    """Drop poses on the plan onto the relief and slide them home, in place. Returns each fit beyond chance."""
+def _slide(relief: Relief, points: np.ndarray, poses: np.ndarray, first: int, end: int, fits: float) -> np.ndarray:
+    """Through those stages, in place."""
     count, still, step = len(points), np.zeros(0), np.zeros(6)
     phases, rows, system, scores = np.zeros(count), room_for_rows(count), np.empty((6, 7)), np.zeros(len(poses))
     for n in range(len(poses)):
-        for stage, width in enumerate(_WIDTHS_M):
+        for stage in range(first, end):
             matches = match_relief(relief, points, phases, poses[n], still)
             if stage == 0:  # from any height, straight down
                 total, found = 0.0, 1e-9
@@ -115,7 +135,7 @@ def screen(relief: Relief, points: np.ndarray, poses: np.ndarray) -> np.ndarray:
                         total, found = total + matches[RESIDUAL, p] / matches[NORMAL + 2, p], found + 1
                 poses[n, 2, 3] -= total / found
                 continue
-            normal_equations(matches, phases, width, still, rows, system)
+            normal_equations(matches, phases, _WIDTHS_M[stage], still, rows, system)
             # Until the tilt is right, the slopes would carry the pose anywhere.
             stiffness = 1e-3 + system[2, 2] * (10.0 if stage == 1 else 2e-4)
             for i, lever in enumerate((1.0, 1.0, 0.0, 0.0, 0.0, 15.0)):
@@ -126,5 +146,5 @@ def screen(relief: Relief, points: np.ndarray, poses: np.ndarray) -> np.ndarray:
                 break
         for p in range(count):
             if matches[RESIDUAL, p] < NO_MATCH:
-                scores[n] += 1 / (1 + (matches[RESIDUAL, p] / _FITS_M) ** 2) - _CHANCE
+                scores[n] += 1 / (1 + (matches[RESIDUAL, p] / fits) ** 2) - _CHANCE
     return scores

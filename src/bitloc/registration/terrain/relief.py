@@ -84,7 +84,7 @@ def fit_quadrics(means: np.ndarray, cell: float) -> np.ndarray:
     """A quadric at each node. A cell counts for less the further a quadric can stray on the way to it, so the fit is
     tight where returns are dense, and still bridges the gaps between a scan's rings."""
     rows, columns, _ = means.shape
-    nodes, system = np.zeros((rows, columns, 4), np.float32), np.empty((6, 8))
+    nodes, system = np.zeros((rows, columns, 4), np.float32), np.empty((6, 7))
     starts, listed = np.zeros((rows, columns + 1), np.int32), np.empty((rows, columns), np.int32)
     for i in range(rows):  # each row's ground cells, so that the empty ones cost nothing
         for j in range(columns):
@@ -103,21 +103,25 @@ def fit_quadrics(means: np.ndarray, cell: float) -> np.ndarray:
             nodes[i, j, DEVIATION] = UNKNOWN
             if count >= 6 and nearest < (0.6 * _REACH) ** 2:
                 _quadric_system(near, count, system)
-                for k in range(6):  # Gauss-Jordan; the matrix is positive definite
-                    for row in range(6):
-                        factor = system[row, k] / system[k, k] if row != k else 0.0
-                        for column in range(8):
+                for k in range(5, 0, -1):  # from the last unknown up; the matrix is positive definite
+                    pivot = 1 / system[k, k]
+                    for row in range(k):
+                        factor = system[k, row] * pivot
+                        system[row, 6] -= factor * system[k, 6]
+                        for column in range(row + 1):
                             system[row, column] -= factor * system[k, column]
-                for k in range(3):
-                    nodes[i, j, k] = system[k, 6] / (system[k, k] * (cell if k else 1.0))
+                height = system[0, 6] / system[0, 0]
+                along_x = (system[1, 6] - system[1, 0] * height) / system[1, 1]
+                along_y = (system[2, 6] - system[2, 0] * height - system[2, 1] * along_x) / system[2, 2]
+                nodes[i, j, HEIGHT], nodes[i, j, SLOPE_X], nodes[i, j, SLOPE_Y] = height, along_x / cell, along_y / cell
                 # The cells' misses are alike, so many of them say little more than the nearest one.
-                nodes[i, j, DEVIATION] = math.sqrt(system[0, 7] / system[0, 0] + _CUBIC**2 * nearest**3 / 4)
+                nodes[i, j, DEVIATION] = math.sqrt(1 / system[0, 0] + _CUBIC**2 * nearest**3 / 4)
     return nodes
 
 
 @inline
 def _quadric_system(near: np.ndarray, count: int, system: np.ndarray) -> None:
-    """For the terms 1, u, v, u², uv and v², with the heights and then (1, 0, ...) as right-hand sides."""
+    """For the terms 1, u, v, u², uv and v², with the heights as the right-hand side."""
     s = su = sv = uu = uv = vv = uuu = uuv = uvv = vvv = u4 = u3v = u2v2 = uv3 = v4 = 0.0
     z = zu = zv = zuu = zuv = zvv = 0.0
     for n in range(count):
@@ -130,15 +134,15 @@ def _quadric_system(near: np.ndarray, count: int, system: np.ndarray) -> None:
         z, zu, zv = z + w * h, zu + w * h * u, zv + w * h * v
         zuu, zuv, zvv = zuu + w * h * a, zuv + w * h * b, zvv + w * h * c
     table = (
-        (s, su, sv, uu, uv, vv, z, 1.0),
-        (su, uu + _SLOPE_PRIOR, uv, uuu, uuv, uvv, zu, 0.0),
-        (sv, uv, vv + _SLOPE_PRIOR, uuv, uvv, vvv, zv, 0.0),
-        (uu, uuu, uuv, u4 + _BEND_PRIOR, u3v, u2v2, zuu, 0.0),
-        (uv, uuv, uvv, u3v, u2v2 + _BEND_PRIOR / 2, uv3, zuv, 0.0),
-        (vv, uvv, vvv, u2v2, uv3, v4 + _BEND_PRIOR, zvv, 0.0),
+        (s, su, sv, uu, uv, vv, z),
+        (su, uu + _SLOPE_PRIOR, uv, uuu, uuv, uvv, zu),
+        (sv, uv, vv + _SLOPE_PRIOR, uuv, uvv, vvv, zv),
+        (uu, uuu, uuv, u4 + _BEND_PRIOR, u3v, u2v2, zuu),
+        (uv, uuv, uvv, u3v, u2v2 + _BEND_PRIOR / 2, uv3, zuv),
+        (vv, uvv, vvv, u2v2, uv3, v4 + _BEND_PRIOR, zvv),
     )
     for row in range(6):
-        for column in range(8):
+        for column in range(7):
             system[row, column] = table[row][column]
 
 

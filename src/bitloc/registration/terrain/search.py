@@ -25,6 +25,7 @@ _DISTINCT_M, _DISTINCT_DEG = 1.0, 5.0
 _LEAST_SHARED, _LEAST_NOISE_M, _STRAY = 400, 0.025, 3.0  # cells; metres; deviations
 _WORST_MISFIT, _CLEAR = 1.5, 6.0
 _RIVAL, _SLIDE_M, _SLID = 1.5, 1.5, 1.3  # how much worse another place must fit, and the same pose slid that far
+_HOPELESS = 1.2 * _RIVAL  # of a rough pose: refining it would make it no rival
 
 NO_MATCH_FOUND = "no pose lays the one ground on the other"
 TOO_EVEN = "the ground that both share is too even to fix a pose"
@@ -111,15 +112,21 @@ def _finalists(
     problem: ReliefProblem, starts: np.ndarray, allowed: Callable[[np.ndarray], bool]
 ) -> list[tuple[Placing, Alignment]]:
     """The few best poses, refined, best first."""
-    source, poses = problem.source, starts.copy()
+    source = problem.source
     near = np.argsort(np.hypot(*source.points[: 2 * _SCREENED_POINTS, :2].T) > 30, kind="stable")[:_SCREENED_POINTS]
-    scores = screen(problem.relief, source.points[near], poses)
+    poses, scores = screen(problem.relief, source.points[near], starts)
     scores[poses[:, 2, 2] < _UPRIGHT] = -1
     poses = problem.T_level_target.T @ poses @ source.T_level_cloud
     blank = placing(problem, np.eye(4))
     found: list[tuple[Placing, Alignment]] = []
+
+    def refined(start: np.ndarray, prior: np.ndarray, motion: np.ndarray, stage: int) -> tuple[Placing, Alignment]:
+        alignment = refine(problem, start, prior, [_WIDTHS_M[stage]], [_COUNTS[stage]], motion, 0.1)
+        return replace(blank, pose=alignment.pose, motion=alignment.motion), alignment
+
     for n in best_distinct(poses, scores, 2 * _DISTINCT_M, _DISTINCT_DEG, 8 * _FINALISTS, 0.0):
         if len(found) < _FINALISTS and allowed(poses[n]):
-            alignment = refine(problem, poses[n], poses[n], _WIDTHS_M, _COUNTS, blank.motion, 0.1)
-            found.append((replace(blank, pose=alignment.pose, motion=alignment.motion), alignment))
+            rough, alignment = refined(poses[n], poses[n], blank.motion, 0)
+            hopeless = any(other.fits and rough.misfit > _HOPELESS * other.misfit for other, _ in found)
+            found.append((rough, alignment) if hopeless else refined(rough.pose, poses[n], rough.motion, 1))
     return sorted(found, key=lambda pair: pair[0].misfit)
