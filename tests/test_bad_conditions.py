@@ -103,7 +103,7 @@ def case_of(site, scan, fit, rival_fit):
     sample = site.finder.query(scan).matcher.sample
     draws, everything = np.random.default_rng(0).random(len(sample.scored)), np.ones(len(sample.scored), bool)
     best, rival = (
-        Candidate(make_pose(np.eye(3), np.array([x, 0, 0])), np.zeros(6), draws < share, everything, share, len(draws))
+        Candidate(make_pose(np.eye(3), np.array([x, 0, 0])), np.zeros(6), draws < share, everything, share)
         for x, share in ((0.0, fit), (10.0, rival_fit))
     )
     return verdict.Case(best, [rival], sample, 0.0, 0.0, impostor_fit=0.75, usual_footprint=sample.footprint)
@@ -114,6 +114,13 @@ def test_on_bare_ground_a_middling_fit_is_not_believed_however_far_it_leads(corr
     built_up = replace(corridor.finder.calibration, usual_fit=0.86)
     assert not case.objection(built_up, True)
     assert case.objection(replace(built_up, bare=True), True) == verdict.LOOK_ALIKE
+
+
+def test_a_glimpse_with_a_twin_that_the_build_never_met_is_not_believed(corridor):
+    case = replace(case_of(corridor, passage()[100], fit=0.99, rival_fit=0.7), impostor_fit=0.4)
+    calibration = replace(corridor.finder.calibration, usual_fit=0.92)
+    glimpse = replace(case, usual_footprint=3 * case.sample.footprint)
+    assert not case.objection(calibration, True) and glimpse.objection(calibration, True) == verdict.LOOK_ALIKE
 
 
 def test_a_glimpse_needs_a_wider_lead_and_a_modest_motion(corridor):

@@ -114,6 +114,13 @@ def test_a_rail_that_few_rings_touch_never_locks_the_pose_at_no_motion(kind):
         assert pose_difference(fit.T_target_source, pair.truth)[0] < allowed
 
 
+@pytest.mark.parametrize(("seed", "number"), [(33002, 0), (33004, 2), (33020, 3)])
+def test_a_bare_rail_is_never_called_constrained_in_any_axes(seed, number):
+    rng = np.random.default_rng(0)
+    pairs = [[turned(pair, rng) for _ in range(8)] for pair in sequence("guard rail", seed, 4)][number]
+    assert all(register(pair.source, pair.target, pair.guess).weak for pair in pairs)
+
+
 def test_one_scan_is_diagnosed_alone():
     (weak,) = bitloc.diagnose(simulate("tunnel", 1, length=30)[3])
     assert weak.kind == "translation" and weak.axis[0] > 0.99 and weak.strength > 0.9
@@ -291,7 +298,7 @@ def test_the_real_pair_with_and_without_a_guess(data):
         assert_close(fit.T_target_source, expected, 0.03, 0.5)
 
 
-@pytest.mark.parametrize(("name", "weak_share"), [("kitti/full", 0), ("kitti/map", 0), ("nclt/query", 0.06)])
+@pytest.mark.parametrize(("name", "weak_share"), [("kitti/full", 0), ("kitti/map", 0), ("nclt/query", 0.03)])
 def test_consecutive_real_scans(data, name, weak_share):
     rng, poses = np.random.default_rng(0), bitloc.read_trajectory(data / name / "poses.tum").poses
     truths, scans = invert(poses[:-1]) @ poses[1:], pairwise(bitloc.open_drive(data / name))

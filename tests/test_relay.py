@@ -226,7 +226,7 @@ def rehearsed_then_driven(folder):
         }
 
     site, journey = bitloc.Site.load(folder), Journey()
-    rehearse(site, site.points())
+    rehearse(site)
     rig, ready = Rig(site, odometry="/odom"), loaded()
     for index, vendor in enumerate(sorted(set(VENDORS) - {"reordered"})):
         rig.take("odometry", journey.odometry(index))

@@ -232,6 +232,18 @@ def test_the_watchdog_of_a_large_site_judges_by_a_share_of_the_places(site, quer
     ]
 
 
+@pytest.mark.parametrize("count", range(24, 28))
+def test_the_watchdog_rests_only_while_the_fit_holds(site, lap, monkeypatch, count):
+    scans, localizer, asked, check = lap[0], Localizer(site), [], watchdog.Watchdog.check
+    monkeypatch.setattr(watchdog.Watchdog, "check", lambda *given: asked.append(given[1].scan.stamp) or check(*given))
+    for scan in scans[:count]:
+        localizer.update(scan)
+    assert 6 <= len(asked) <= 14
+    last = scans[count]
+    localizer.update(replace(last, points=last.points + np.random.default_rng(0).normal(0, 0.1, last.points.shape)))
+    assert asked[-1] == last.stamp
+
+
 @pytest.mark.parametrize("metres", [0.4, 2.0])
 def test_a_false_motion_within_one_sweep_hardly_moves_the_pose(site, lap, monkeypatch, metres):
     (scans, truths), localizer, settle = lap, Localizer(site), sighting.settle

@@ -41,10 +41,12 @@ class _Table:
 
 
 class Listing:
-    def __init__(self, graph: Graph, packing: Packing, turns: Sequence[int]):
-        """`turns` never falls. Operations with the same one may overlap in time, so their tensors share no room."""
+    def __init__(self, graph: Graph, packing: Packing, turns: Sequence[int], keep_all: bool):
+        """`turns` never falls. Operations with the same one may overlap in time, so their tensors share no room.
+        With `keep_all` none do, and every tensor can be read afterwards."""
         self._packing, self.shapes = packing, graph.shapes()
-        self.starts, self.size = _allot(graph, turns)
+        self.starts, self.size = _allot(graph, [0] * len(turns) if keep_all else turns)
+        self.kept = list(self.shapes) if keep_all else [graph.operations[-1].target]
         self._reals, self._whole, self._floats, self._bytes = map(_Table, (np.float64, np.int32, np.float32, np.uint8))
         self.instructions = [Instruction(**self._fields(operation)) for operation in graph.operations]
         tables = (table.whole() for table in (self._reals, self._whole, self._floats, self._bytes))

@@ -15,9 +15,7 @@ class Program:
             lambda weights: _in_blocks(weights, interpreter.real_block(form)).transpose(0, 2, 1),
             lambda weights: (form.arrange(_in_blocks(weights, form.block)), np.zeros(len(weights))),
         )
-        count = len(graph.operations)
-        self._listing = Listing(graph, packing, [0] * count if keep_all else range(count))
-        self._kept = list(self._listing.shapes) if keep_all else [graph.operations[-1].target]
+        self._listing = Listing(graph, packing, range(len(graph.operations)), keep_all)
         self._kernel, self._room = interpreter.kernel_for(form), max(map(interpreter.room, self._listing.instructions))
 
     def run(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
@@ -31,7 +29,7 @@ class Program:
 
         tensor(INPUT)[:] = inputs
         self._kernel(*listing.tables, arena, batch, self._room)
-        return {name: tensor(name).copy() for name in self._kept}
+        return {name: tensor(name).copy() for name in listing.kept}
 
 
 def _in_blocks(weights: np.ndarray, block: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -37,7 +38,7 @@ class RangeGrid:
     def pixels(self) -> int:
         return self.rows * self.columns
 
-    @property
+    @cached_property
     def tables(self) -> tuple:
         """For the kernels."""
         up, down = math.radians(self.up_deg), math.radians(self.down_deg)

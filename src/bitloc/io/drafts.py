@@ -15,14 +15,25 @@ _DRAFTS, _READY = ".bitloc-drafts", ".bitloc-ready"
 @contextmanager
 def drafted(path: Path) -> Iterator[Path]:
     """A path to write to. An earlier file at `path` stays whole until the new one is complete."""
-    draft = draft_of(path)
-    with writing(path):
+    with writing(path), replacing(path, draft_of(path)) as draft:
+        yield draft
+
+
+@contextmanager
+def replacing(path: Path, draft: Path) -> Iterator[Path]:
+    """Once the `draft` is written, it takes the place of `path`."""
+    try:
+        yield draft
+        _sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    if os.name == "posix":  # the rename must reach the disk before anything that depends on it
+        descriptor = os.open(path.parent, os.O_RDONLY)
         try:
-            yield draft
-            _sync(draft)
-            draft.replace(path)
+            os.fsync(descriptor)
         finally:
-            draft.unlink(missing_ok=True)
+            os.close(descriptor)
 
 
 def draft_of(path: Path) -> Path:

@@ -53,8 +53,7 @@ class LocalizerNode(Node):
             ("imu", IMU_TYPES[0], self._resolved(given.imu)),
             ("odometry", outgoing.ODOMETRY, self._resolved(given.odometry)),
         ]
-        points = site.points()
-        rehearse(site, points)
+        rehearse(site)
         self.relay = Relay(site, given, settings, self._health, self._publish, self._now_ns)
 
         self._outlets = {
@@ -64,7 +63,7 @@ class LocalizerNode(Node):
         }
         self._join_tf()
         if given.map_points:
-            self._latch_map(*outgoing.map_cloud(self._now_ns(), given.map_frame, points, given.map_points))
+            self._latch_map(*outgoing.map_cloud(self._now_ns(), given.map_frame, site.points(), given.map_points))
         for source, type, topic in aids:
             if topic:
                 self._listen(source, type, topic, QoSProfile(depth=1000, reliability=ReliabilityPolicy.BEST_EFFORT))

@@ -4,19 +4,18 @@ from itertools import product
 
 import numpy as np
 
-from bitloc.geometry.poses import invert, transform
 from bitloc.geometry.scan import Scan
 from bitloc.io.bags import messages, outgoing
 from bitloc.io.fields import scan_from_fields
 from bitloc.site.site import Site
+from bitloc.site.warming import view_of_map
 from bitloc.tracking.localizer import Localizer
 
-_POINTS = 6000
+_RAYS = 8000
 _READ = (messages.POINT_CLOUD, *messages.IMU_TYPES, outgoing.POSE, outgoing.ODOMETRY, outgoing.TF)
 
 
-def rehearse(site: Site, points: np.ndarray) -> None:
-    """`points` are the site's."""
+def rehearse(site: Site) -> None:
     for type in _READ:
         messages.typestore("cdr").get_msgdef(messages.full_name(type))  # generates its reader and its writer
     # The reader is compiled for each mix of field types. These are the ones that drivers use.
@@ -28,13 +27,9 @@ def rehearse(site: Site, points: np.ndarray) -> None:
         table.flags.writeable = False  # as in a message
         scan_from_fields({name: table[name] for name in table.dtype.names or ()}, 0.0)
 
-    # The map around a mapped pose serves as a scan: to be found, followed, missed, and left behind.
-    poses, rng = site.finder.calibration.poses, np.random.default_rng(0)
-    pose = site.T_map_local @ poses[len(poses) // 2]
-    near = transform(invert(pose), points[abs(points - pose[:3, 3]).max(axis=1) < 2 * site.sensor.scale])
-    seen = rng.permutation(near)[:_POINTS] @ site.sensor.R_mount_sensor
-    pose[:3, :3] = pose[:3, :3] @ site.sensor.R_mount_sensor
-    localizer = Localizer(site, pose)
+    # A view of the map serves as a scan: to be found, followed, missed, and left behind.
+    (seen, pose), rng = view_of_map(site.finder, _RAYS), np.random.default_rng(0)
+    localizer = Localizer(site, site.T_map_local @ pose)
     for number, cloud in enumerate((seen, seen, seen, seen[:0], seen, seen * 0.7, seen * 0.7, seen)):
         stamp = 0.1 * number
         for tick in range(5):

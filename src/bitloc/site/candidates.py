@@ -36,8 +36,10 @@ class Candidate:
     """For each, whether it counts in the fit. Those on a mapped floor or ceiling do not."""
     fit: float
     """The weighted share of the points that count which lie on the map."""
-    counted: int
-    """How many points that share is of."""
+
+    @property
+    def counted(self) -> int:
+        return int(np.count_nonzero(self.counts))
 
     def differs_from(self, pose: np.ndarray) -> bool:
         return apart(self.pose, pose, DISTINCT_M, DISTINCT_DEG)
@@ -136,11 +138,8 @@ class Matcher:
 
     def score(self, pose: np.ndarray, motion: np.ndarray) -> Candidate:
         sample, voxel = self.sample, self.surfaces.fine.voxel
-        return Candidate(
-            pose,
-            motion,
-            *_tally(self.matches(pose, motion), sample.scored_upright, sample.weights, self.tolerance, voxel),
-        )
+        tally = _tally(self.matches(pose, motion), sample.scored_upright, sample.weights, self.tolerance, voxel)
+        return Candidate(pose, motion, *tally)
 
     def rough_fit(self, matches: np.ndarray) -> tuple[float, int]:
         """A candidate's `fit` and `counted`, from matches of the first points that are already at hand."""
@@ -148,7 +147,7 @@ class Matcher:
         count = sample.scored_at.searchsorted(matches.shape[1])
         scored = matches.take(sample.scored_at[:count], axis=1)
         tally = _tally(scored, sample.scored_upright[:count], sample.weights, self.tolerance, self.surfaces.fine.voxel)
-        return tally[2:]
+        return tally[2], int(np.count_nonzero(tally[1]))
 
     def conflict(self, candidate: Candidate) -> float:
         """The share of the scan's rays that would have had to pass through something solid in the map."""
@@ -165,14 +164,14 @@ class Matcher:
 @kernel
 def _tally(
     matches: np.ndarray, upright: np.ndarray, weights: np.ndarray, tolerance: float, voxel: float
-) -> tuple[np.ndarray, np.ndarray, float, int]:
+) -> tuple[np.ndarray, np.ndarray, float]:
     on_map, counts = np.empty(len(upright), np.bool_), np.empty(len(upright), np.bool_)
-    hits, total, counted = 0.0, 1e-9, 0
+    hits, total = 0.0, 1e-9
     for p in range(len(upright)):
         flat = matches[TILT, p] < FLAT_TILT
         # A plane fitted through foliage says little, so there a point must also be near the surfel itself.
         on_map[p] = abs(matches[RESIDUAL, p]) < tolerance and matches[DISTANCE, p] < voxel * (1.3 if flat else 0.7)
         counts[p] = upright[p] or not (on_map[p] and abs(matches[NORMAL + 2, p]) > 0.85)
         if counts[p]:
-            hits, total, counted = hits + on_map[p] * weights[p], total + weights[p], counted + 1
-    return on_map, counts, hits / total, counted
+            hits, total = hits + on_map[p] * weights[p], total + weights[p]
+    return on_map, counts, hits / total

@@ -44,6 +44,7 @@ class Effort:
 
 
 QUICK, THOROUGH = Effort(8, 2, 10, 4, 3, 0), Effort(32, 12, 48, 14, 6, 3)
+_UNBEATABLE = 0.98  # a fit that no other could lead by enough
 WIDEST_SEARCH_M = 60.0
 """How far around a position a site with no network is searched at most."""
 
@@ -65,13 +66,7 @@ class Finder:
         return self.proposer is None and self.terrain is None
 
     def locate(self, scan: Scan, region: Region = EVERYWHERE) -> Estimate:
-        """Rain is looked for only in a scan that the quick search does not settle."""
-        query = self.query(scan, region)
-        estimate, found = query.quickly()
-        if estimate.T_map_sensor is not None:
-            return estimate
-        dry = without_drops(scan)
-        return (query.thoroughly(found) if dry is scan else self.query(dry, region).locate())[0]
+        return self.query(scan, region).locate(rain=True)[0]
 
     def query(self, scan: Scan, region: Region = EVERYWHERE, recent: RecentViews | None = None) -> "Query":
         view = self.sensor.view(scan)
@@ -111,15 +106,17 @@ class Query:
     matcher: Matcher
     region: Region
 
-    def locate(self, known: Sequence[Candidate] = ()) -> Finding:
-        """A quick search settles a scan that fits far better than anything else could. The rest get a thorough one."""
-        estimate, found = self.quickly(known)
-        return (estimate, found) if estimate.T_map_sensor is not None else self.thoroughly(found)
+    def locate(self, known: Sequence[Candidate] = (), rain: bool = False) -> Finding:
+        """A quick search settles a scan that fits far better than anything else could, or slides and still fits
+        wholly. The rest get a thorough one, after being dried if there may be `rain`."""
+        estimate, found = self._by_structure(QUICK, self.region.keep(list(known)))
+        if estimate.T_map_sensor is not None or (estimate.weak and estimate.rival_fit > _UNBEATABLE):
+            return estimate, found
+        if rain and (dry := without_drops(self.scan)) is not self.scan:
+            return self.finder.query(dry, self.region).locate()
+        return self._thoroughly(found)
 
-    def quickly(self, known: Sequence[Candidate] = ()) -> Finding:
-        return self._by_structure(QUICK, self.region.keep(list(known)))
-
-    def thoroughly(self, found: list[Candidate]) -> Finding:
+    def _thoroughly(self, found: list[Candidate]) -> Finding:
         """On bare ground its shape alone decides. Things that stand on it are tried first, and its shape second."""
         finder, ground, (estimate, found) = self.finder, self._ground, self._by_structure(THOROUGH, found)
         if estimate.T_map_sensor is not None or not (ground and finder.terrain):

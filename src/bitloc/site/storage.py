@@ -6,7 +6,6 @@ then the single step that changes one whole site into another.
 
 import hashlib
 import json
-import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from filelock import FileLock, Timeout
 from safetensors import numpy as safetensors
 
 from bitloc.errors import BitlocError
+from bitloc.io.drafts import replacing
 from bitloc.io.faults import writing
 
 FORMAT, VERSION = "bitloc-site", 2
@@ -184,18 +184,5 @@ def _is_disposable(name: str) -> bool:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    partial = path.with_name(_PARTIAL + path.name)
-    try:
-        with partial.open("wb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    if os.name == "posix":  # the rename must reach the disk before anything that depends on it
-        descriptor = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    with replacing(path, path.with_name(_PARTIAL + path.name)) as draft:
+        draft.write_bytes(content)

@@ -104,7 +104,11 @@ class Case:
         support -= _LUCKY_FIT * math.sqrt(max(usual - support, 0.0) / footprint)
         # A twin that the build never met shows that this scan is not like the mapping ones, and may have others.
         twin = max((rival.fit for rival in self._far_rivals), default=0.0)
-        unforeseen = twin > max(_TWIN * usual, self.impostor_fit + CLEAR_LEAD) and not leads_widely(support, twin)
+        unforeseen = twin > max(_TWIN * usual, self.impostor_fit + CLEAR_LEAD)
+        # A glimpse of something that is built twice here may as well be of a third that was never mapped.
+        if unforeseen and self._partial:
+            return False
+        unforeseen = unforeseen and not leads_widely(support, twin)
         # If that one fits nearly as a true pose does, no better fit shows that the search has met them all.
         if unforeseen and (twin > _CLOSE_TWIN * usual or support < twin + _FAR_ABOVE_IMPOSTORS * calibration.gap(twin)):
             return False

@@ -17,13 +17,12 @@ class CudaProgram:
     def __init__(self, graph: Graph, keep_all: bool = False):
         """With `keep_all` every tensor can be read afterwards."""
         self._stream, self._stages = Stream(), stages_of(graph)
-        turns = [0 if keep_all else turn for stage in self._stages for turn in stage.turns()]
-        self._listing = listing = Listing(graph, Packing(np.transpose, _arranged), turns)
-        self._kept = list(listing.shapes) if keep_all else [graph.operations[-1].target]
+        turns = [turn for stage in self._stages for turn in stage.turns()]
+        self._listing = listing = Listing(graph, Packing(np.transpose, _arranged), turns, keep_all)
         self._rooms = [max(map(interpreter.room, listing.instructions[s.first : s.end])) for s in self._stages]
         *tables, packed = listing.tables
         self._tables = self._stream.upload((*tables, packed.view(np.uint32).reshape(-1, products.STEP, 32)))
-        self.size, self.result = listing.size, listing.starts[self._kept[-1]]
+        self.size, self.result = listing.size, listing.starts[listing.kept[-1]]
         """A sample's values in the arena, and where its result starts among them. Its input starts at zero."""
 
     def plan(self, batch: int, stream: Stream) -> tuple[Array, list[Step]]:
@@ -54,7 +53,7 @@ class CudaProgram:
             _, tokens, channels = self._listing.shapes[name]
             return arena[:, self._listing.starts[name] :][:, : tokens * channels].reshape(batch, tokens, channels)
 
-        return {name: tensor(name) for name in self._kept}
+        return {name: tensor(name) for name in self._listing.kept}
 
 
 def _arranged(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

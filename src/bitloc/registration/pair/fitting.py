@@ -176,19 +176,36 @@ class Pair:
         # The normals of corners and foliage lean with the scan's pattern, which bends a weak axis and blurs a thin
         # thing. So flat patches alone say which directions need outlines, and are preferred if they then see as much.
         weak = len(alignment.slides)
-        # Two rings, one on the ground and one on a rail, make planes that travel with the sensor and just pass the
-        # test. In a dense scan, a translation that is barely seen must therefore also have something standing out.
-        barely = not weak and alignment.diagnosis.ratios[:3].min() < FIRM and self.source.spacing < _DENSE_M
+        barely = not weak and self._barely_sees(Fit(self, alignment))
         if not (weak or barely) and is_leafy(alignment.matches):  # its outlines would be those same leaves
             return Fit(self, alignment)
-        planes = self.planes.without_rough(caution=FIRM / SEEN if barely else 1.0)
-        flat = refine(planes, alignment.pose, prior, self.widths[2:], [len(planes.points)] * 2)
-        outlines = find_outlines(self.source, self.target, alignment.pose, flat.slides)
-        if weak or (barely and len(outlines) < are_shifts(flat.slides).sum()):
+        planes, flat, outlines = self._by_flat_patches(alignment.pose, prior, barely)
+        if weak:
             fit = self._outlined(planes, flat, alignment.pose, prior, outlines)
-            if fit.alignment.settled and (barely or len(fit.alignment.slides) <= weak):
-                return fit
-        return self._outlined(self.planes, alignment, alignment.pose, prior, outlines)
+        if not (weak and fit.alignment.settled and len(fit.alignment.slides) <= weak):
+            fit = self._outlined(self.planes, alignment, alignment.pose, prior, outlines)
+        if not self._barely_sees(fit):
+            return fit
+        if not barely:
+            planes, flat, outlines = self._by_flat_patches(fit.pose, prior, True)
+        cautious = self._outlined(planes, flat, fit.pose, prior, outlines)
+        return cautious if cautious.alignment.settled else fit
+
+    def _barely_sees(self, fit: Fit) -> bool:
+        """Two rings, one on the ground and one on a rail, make planes that travel with the sensor and just pass the
+        test. In a dense scan, a translation that is barely seen must therefore also have something standing out."""
+        diagnosis = fit.alignment.diagnosis
+        axes = diagnosis.twists[:3, :3][(diagnosis.ratios[:3] >= SEEN) & (diagnosis.ratios[:3] < FIRM)]
+        bare = [axis for axis in axes if all(abs(axis @ line.twist[:3]) < 0.7 for line in fit.outlines)]
+        return bool(bare) and self.source.spacing < _DENSE_M
+
+    def _by_flat_patches(
+        self, start: np.ndarray, prior: np.ndarray, cautious: bool
+    ) -> tuple[PlaneProblem, Alignment, list[Outline]]:
+        """With the outlines along whatever those leave weak."""
+        planes = self.planes.without_rough(caution=FIRM / SEEN if cautious else 1.0)
+        flat = refine(planes, start, prior, self.widths[2:], [len(planes.points)] * 2)
+        return planes, flat, find_outlines(self.source, self.target, start, flat.slides)
 
     def along_posts(self, fit: Fit, prior: Prior, usual_period: Callable[[], float | None]) -> Fit:
         """Look along the least constrained translation for other shifts, and take the allowed one nearest the prior."""

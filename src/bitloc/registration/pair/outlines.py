@@ -20,6 +20,7 @@ MIN_POINTS = 6
 _POINTS = 384  # each outline has this many matches, repeated if need be: `confirms` is its test, not their number
 _TILT = 0.002
 _AGREE_M = 0.1
+_FEW, _STILL_M = 24, 0.15
 _LEAST_SPREAD_M = 2.0  # anything smaller may be one person, who need not have stood still
 
 
@@ -82,6 +83,9 @@ class Outline:
     def confirms(self, pose: np.ndarray) -> bool:
         agreeing = self.agreeing(pose)
         if len(agreeing) < max(MIN_POINTS, 0.25 * len(self.source)):
+            return False
+        # Where a ring grazes a rail, a few points are exposed too, but they travel with the sensor.
+        if len(agreeing) < _FEW and are_shifts(self.twist[None])[0] and abs(self.twist[:3] @ pose[:3, 3]) < _STILL_M:
             return False
         # Rain agrees with rain at any pose. A thing must lose its partner when it is slid away.
         by_chance = np.mean([len(self.agreeing(self.slid(pose, metres))) for metres in (-0.4, 0.4)])

@@ -1,7 +1,6 @@
 """What a report shows, and putting that into one file. `page.js` draws it."""
 
 import base64
-import gzip
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from string import Template
 from typing import Any, NamedTuple
 
 import numpy as np
+from zlib_ng import gzip_ng
 
 from bitloc.io.drafts import check_replaceable, drafted
 from bitloc.report.plan import Plan
@@ -122,7 +122,7 @@ def _plotly_script() -> str:
     Uncompressed, it would outweigh a small site.
     """
     script = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js"))).read_bytes()
-    return base64.b64encode(gzip.compress(script, 3, mtime=0)).decode()
+    return base64.b64encode(gzip_ng.compress(script, 3, mtime=0)).decode()
 
 
 def _table(table: Table) -> str:
