@@ -7,11 +7,12 @@ import pytest
 
 import bitloc
 from bitloc import Localizer
-from bitloc.geometry.poses import make_pose
+from bitloc.geometry.poses import make_pose, yaw_rotation
 from bitloc.simulation import NarrowSensor, SpinningSensor, nuisances, simulate
 from bitloc.site import verdict
 from bitloc.site.candidates import Candidate
 from bitloc.site.drops import without_drops
+from bitloc.site.places import Places
 from tests.tracks import errors, states
 
 
@@ -153,3 +154,34 @@ def test_no_narrow_lead_is_enough_over_an_unforeseen_twin_that_fits_as_true_pose
     )
     assert replace(case, impostor_fit=0.41).objection(calibration, True) == verdict.LOOK_ALIKE
     assert not replace(case, impostor_fit=0.8).objection(calibration, True)
+
+
+def test_a_scan_is_narrow_only_beside_a_sensor_that_saw_far_more(corridor):
+    whole, narrow = (
+        corridor.finder.query(drive[100]).matcher.sample for drive in (passage(), passage(sensor=NarrowSensor()))
+    )
+    assert narrow.is_narrow(corridor.sensor) and not whole.is_narrow(corridor.sensor)
+    assert not narrow.is_narrow(replace(corridor.sensor, azimuth_deg=70.0))
+
+
+def test_a_narrow_scan_with_a_twin_is_not_believed_however_much_it_covers(corridor):
+    case = replace(case_of(corridor, passage()[100], fit=0.99, rival_fit=0.6), impostor_fit=0.6)
+    calibration, narrow = replace(corridor.finder.calibration, usual_fit=0.92), replace(case, narrow=True)
+    assert not case.objection(calibration, True) and narrow.objection(calibration, True) == verdict.LOOK_ALIKE
+    assert not replace(narrow, rivals=[]).objection(calibration, True)
+
+
+def test_a_narrow_scan_that_another_place_could_claim_must_fit_nearly_as_usual(corridor):
+    calibration = replace(corridor.finder.calibration, usual_fit=0.92)
+    middling, usual = (replace(case_of(corridor, passage()[100], fit, 0.45), impostor_fit=0.5) for fit in (0.75, 0.92))
+    assert not middling.objection(calibration, True) and not replace(usual, narrow=True).objection(calibration, True)
+    assert replace(middling, narrow=True).objection(calibration, True) == verdict.LOOK_ALIKE
+
+
+def test_a_pose_is_tried_once_on_each_other_storey_above_and_below_it():
+    deck = np.mgrid[:10, :10, :1].reshape(3, -1).T * 2.0
+    positions = np.vstack([deck + np.array(shift) for shift in ((0, 0, -3), (0, 0, 0), (0, 0, 3), (50, 0, 6))])
+    places, pose = Places(positions, np.zeros_like(positions), 2.0), make_pose(yaw_rotation(1.0), np.array([5, 7, 0.2]))
+    expected = [make_pose(pose[:3, :3], np.array([5, 7, z])) for z in (-3, 3)]
+    np.testing.assert_allclose(places.on_other_storeys(pose), expected)
+    assert not len(places.on_other_storeys(make_pose(np.eye(3), np.array([55, 7, 6]))))

@@ -52,6 +52,7 @@ def challenge(
         rival_conflict=matcher.conflict(rivals[0]) if thorough and rivals else 0.0,
         impostor_fit=twin_fits.max(),
         usual_footprint=calibration.footprints[neighbours].min(),
+        narrow=matcher.sample.is_narrow(sensor),
     )
     reason = case.objection(calibration, thorough)
     phase, weak = matcher.sample.phases.stamp or 0.0, alignment.diagnosis.weak(best.pose[:3, 3])

@@ -44,6 +44,7 @@ class Effort:
 
 
 QUICK, THOROUGH = Effort(8, 2, 10, 4, 3, 0), Effort(32, 12, 48, 14, 6, 3)
+_EXHAUSTIVE = Effort(160, 160, 240, 60, 16, 3)
 _UNBEATABLE = 0.98  # a fit that no other could lead by enough
 WIDEST_SEARCH_M = 60.0
 """How far around a position a site with no network is searched at most."""
@@ -119,6 +120,8 @@ class Query:
     def _thoroughly(self, found: list[Candidate]) -> Finding:
         """On bare ground its shape alone decides. Things that stand on it are tried first, and its shape second."""
         finder, ground, (estimate, found) = self.finder, self._ground, self._by_structure(THOROUGH, found)
+        if estimate.T_map_sensor is not None and self.matcher.sample.is_narrow(finder.sensor):
+            estimate, found = self._by_structure(_EXHAUSTIVE, found)  # the network ranks such a view's twins poorly
         if estimate.T_map_sensor is not None or not (ground and finder.terrain):
             return estimate, found
         by_ground, best = finder.terrain.locate(ground, self.matcher, finder.places.positions, self.region)
@@ -157,7 +160,7 @@ class Query:
         if finder.proposer is None and region is EVERYWHERE:
             return Estimate(State.SEARCHING, reason=verdict.NO_NETWORK), found
         found = self._searched(effort, found)
-        estimate, best = challenge(matcher, found, finder.calibration, region, finder.sensor, effort is THOROUGH)
+        estimate, best = challenge(matcher, found, finder.calibration, region, finder.sensor, effort is not QUICK)
         if estimate.T_map_sensor is None or best is None:
             return estimate, by_fit(found)
         if region is not EVERYWHERE and region.trusted and self.is_outdone(best):
@@ -174,7 +177,13 @@ class Query:
         found = known + region.keep(matcher.register(matcher.approach(seeds, effort.approached), effort.scored))
         for candidate in by_fit(found)[: effort.persisted]:
             found += region.keep(matcher.persist(candidate.pose))
+        if effort is not QUICK and found and len(storeys := self._on_other_storeys(by_fit(found)[0].pose)):
+            found += region.keep(matcher.register(matcher.approach(storeys, len(storeys)), len(storeys)))
         return found
+
+    def _on_other_storeys(self, pose: np.ndarray) -> np.ndarray:
+        """A glimpse can have a twin there, though whole scans have none."""
+        return self.view.lifted(self.finder.places.on_other_storeys(self.view.lifted(pose, -1)))
 
     def _of_sensor(self, estimate: Estimate) -> Estimate:
         """From one of the levelled view."""

@@ -14,6 +14,7 @@ from bitloc.jit import inline, kernel
 GROUP = SPAN
 """Places are numbered so that each run of this many lies close together, and can be scored on its own."""
 _POOL_PER_HYPOTHESIS = 12
+_STOREY_M = 1.5  # the least height between two
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,16 @@ class Places:
     def bounds(self, T_map_local: np.ndarray) -> np.ndarray:
         """(2, 3) their lowest and highest coordinates in the map's frame."""
         return np.percentile(transform(T_map_local, self.positions), (0, 100), axis=0)
+
+    def on_other_storeys(self, pose: np.ndarray) -> np.ndarray:
+        """(N, 4, 4) the pose at the height of each other storey that lies over or under it."""
+        beside = np.square(self.positions[:, :2] - pose[:2, 3]).sum(axis=1) < self.spacing**2
+        rises = self.positions[beside, 2] - pose[2, 3]
+        rises = rises[abs(rises) > _STOREY_M]
+        rises = rises[np.unique(np.round(rises / _STOREY_M), return_index=True)[1]]
+        poses = np.tile(pose, (len(rises), 1, 1))
+        poses[:, 2, 3] += rises
+        return poses
 
     def decode(
         self, sums: np.ndarray, temperature: float, count: int, allowed: np.ndarray | None = None,

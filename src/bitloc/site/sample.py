@@ -8,10 +8,10 @@ from bitloc.geometry.small import put_row, row_at
 from bitloc.geometry.sweep import Phases
 from bitloc.geometry.voxels import find_slot, table_size, voxel_key
 from bitloc.jit import kernel
-from bitloc.site.sensor import View, ground_band
+from bitloc.site.sensor import SensorProfile, View, ground_band
 
 UPRIGHT, OTHER, GROUND = 0, 1, 2
-_STRUCTURE, _SCORED = 128, 1400
+_STRUCTURE, _SCORED, _PROBES = 128, 1400, 512
 
 
 class Sample:
@@ -34,6 +34,16 @@ class Sample:
     def structure(self) -> np.ndarray:
         raised = np.concatenate([(self._kinds == kind).nonzero()[0] for kind in (UPRIGHT, OTHER)])
         return self._view_points.take(raised[:_STRUCTURE], axis=0)
+
+    @cached_property
+    def field_deg(self) -> float:
+        """How much of the horizon has returns."""
+        x, y, _ = self._view_points[:_PROBES].T
+        return 10.0 * np.count_nonzero(np.bincount(((np.arctan2(y, x) + np.pi) * (18 / np.pi)).astype(np.intp)))
+
+    def is_narrow(self, sensor: SensorProfile) -> bool:
+        """Whether it has under half the field that the site's network and look-alikes were made for."""
+        return self.field_deg < sensor.azimuth_deg / 2
 
     @cached_property
     def blocks(self) -> np.ndarray:

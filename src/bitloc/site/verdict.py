@@ -54,6 +54,8 @@ class Case:
     """The best that mapping scans from near it fitted anywhere else."""
     usual_footprint: float
     """The least that they saw."""
+    narrow: bool = False
+    """Whether the scan has far less of the horizon than they had."""
 
     @property
     def rival_fit(self) -> float:
@@ -62,7 +64,7 @@ class Case:
     @property
     def _partial(self) -> bool:
         """A scan that sees less than the mapping scans did is easier to mistake than they were."""
-        return self.sample.footprint < _PARTIAL * self.usual_footprint
+        return self.narrow or self.sample.footprint < _PARTIAL * self.usual_footprint
 
     @property
     def _far_rivals(self) -> list[Candidate]:
@@ -106,11 +108,14 @@ class Case:
         twin = max((rival.fit for rival in self._far_rivals), default=0.0)
         unforeseen = twin > max(_TWIN * usual, self.impostor_fit + CLEAR_LEAD)
         # A glimpse of something that is built twice here may as well be of a third that was never mapped.
-        if unforeseen and self._partial:
+        if (unforeseen and self._partial) or (self.narrow and twin > _TWIN * usual):
+            return False
+        far_above_twin = support >= twin + _FAR_ABOVE_IMPOSTORS * calibration.gap(twin)
+        if self.narrow and twin > LEAST_OF_USUAL * usual and not far_above_twin:
             return False
         unforeseen = unforeseen and not leads_widely(support, twin)
         # If that one fits nearly as a true pose does, no better fit shows that the search has met them all.
-        if unforeseen and (twin > _CLOSE_TWIN * usual or support < twin + _FAR_ABOVE_IMPOSTORS * calibration.gap(twin)):
+        if unforeseen and (twin > _CLOSE_TWIN * usual or not far_above_twin):
             return False
         above = (support - self.impostor_fit) / calibration.gap(self.impostor_fit)
         if calibration.bare:  # any smooth ground fits much of any other, and its cells are no separate witnesses
