@@ -178,6 +178,14 @@ def test_a_narrow_scan_that_another_place_could_claim_must_fit_nearly_as_usual(c
     assert replace(middling, narrow=True).objection(calibration, True) == verdict.LOOK_ALIKE
 
 
+def test_a_glimpse_of_a_place_with_a_twin_is_not_believed_for_its_lead_alone(corridor):
+    """As when the cars now parked on one deck happen to stand where those of another were mapped."""
+    case = replace(case_of(corridor, passage()[100], fit=0.67, rival_fit=0.35), impostor_fit=0.69)
+    calibration = replace(corridor.finder.calibration, usual_fit=0.92)
+    glimpse = replace(case, usual_footprint=2 * case.sample.footprint)
+    assert not case.objection(calibration, True) and glimpse.objection(calibration, True) == verdict.LOOK_ALIKE
+
+
 def test_a_pose_is_tried_once_on_each_other_storey_above_and_below_it():
     deck = np.mgrid[:10, :10, :1].reshape(3, -1).T * 2.0
     positions = np.vstack([deck + np.array(shift) for shift in ((0, 0, -3), (0, 0, 0), (0, 0, 3), (50, 0, 6))])

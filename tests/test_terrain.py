@@ -6,6 +6,7 @@ from scipy.ndimage import map_coordinates
 from scipy.spatial.transform import Rotation
 
 import bitloc
+from benchmarks.stress import BEFORE, Trial
 from benchmarks.terrain import FLAT, KINDS, built_site, pair, scan_at
 from bitloc.geometry.poses import invert, make_pose, pose_difference, transform, yaw_rotation
 from bitloc.registration.equations import NO_MATCH, NORMAL, RESIDUAL
@@ -164,3 +165,12 @@ def test_a_track_on_bare_ground_notices_that_it_was_carried(hills):
         scan = drive[n]
         estimate = localizer.update(bitloc.Scan(scan.points, None, scan.times, stamp / 10))
         assert pose_difference(estimate.T_map_sensor, drive.trajectory.poses[n])[0] < 0.4
+
+
+def test_a_wide_lead_does_not_hold_a_track_that_is_carried_to_other_bare_ground():
+    """Past a lorry, over half of the first scan of the other hills fits at the tracked pose, and far less elsewhere."""
+    mapping = simulate("hills", 38000, spacing=1.5, length=50)
+    legs = Trial("hills", 38000, 86).kidnapping("lorry and rain")[: BEFORE + 2]
+    localizer = bitloc.Localizer(bitloc.build(mapping, mapping.trajectory, preset="none"), legs[0][1])
+    states = [localizer.update(scan).state for scan, _ in legs]
+    assert set(states[:BEFORE]) == {"tracking"} and set(states[BEFORE:]) <= {"coasting", "searching"}

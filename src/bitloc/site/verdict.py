@@ -126,7 +126,8 @@ class Case:
             believed = above >= ABOVE_IMPOSTORS and not self._partial
         else:
             needed = _FAR_ABOVE_IMPOSTORS if self._partial else ABOVE_IMPOSTORS
-            believed = above >= needed or leads_widely(support, rival_fit)
+            has_twin = self.impostor_fit > _TWIN * usual
+            believed = above >= needed or (leads_widely(support, rival_fit) and not (self._partial and has_twin))
         # Between twins, a scan that fits neither as well as usual must not be decided by a few parked cars.
         if believed and max(self.impostor_fit, rival_fit) > _TWIN * usual and above < _FAR_ABOVE_IMPOSTORS:
             return all(wins_throughout(self.sample, self.best, rival) for rival in self._far_rivals)

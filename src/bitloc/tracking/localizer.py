@@ -150,10 +150,9 @@ class Localizer(Tracker):
         if rival > sighting.fit + verdict.CLEAR_LEAD and not sighting.weak():
             return None
         # After an abrupt change the track is no evidence: the sensor may have been carried off as well as blocked.
-        telling = sighting.candidate.counted >= verdict.MIN_POINTS and verdict.leads_widely(
-            sighting.candidate.fit, rival
-        )
-        unproven = self._habit.broken_by(sighting) and not telling
+        # Nor is a lead on bare ground, which fits much of any other.
+        leads = verdict.leads_widely(sighting.candidate.fit, rival) and not self._calibration.bare
+        unproven = self._habit.broken_by(sighting) and not (leads and sighting.candidate.counted >= verdict.MIN_POINTS)
         if unproven or query.matcher.conflict(sighting.candidate) >= self._most_conflict:
             return self._coast(track, query, frame)
         return self._accept(track, frame, sighting)
