@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import bitloc
+from benchmarks.stress import BEFORE, Trial
 from bitloc import Localizer
 from bitloc.geometry.poses import make_pose, yaw_rotation
 from bitloc.simulation import NarrowSensor, SpinningSensor, nuisances, simulate
@@ -193,3 +194,12 @@ def test_a_pose_is_tried_once_on_each_other_storey_above_and_below_it():
     expected = [make_pose(pose[:3, :3], np.array([5, 7, z])) for z in (-3, 3)]
     np.testing.assert_allclose(places.on_other_storeys(pose), expected)
     assert not len(places.on_other_storeys(make_pose(np.eye(3), np.array([55, 7, 6]))))
+
+
+def test_a_coasting_track_does_not_rejoin_while_its_view_stays_about_half_blocked():
+    """It is carried into a warehouse with the same racks, where a lorry and a screen hide half of the view."""
+    mapping = simulate("warehouse", 38000, spacing=0.7, aisles=3, bays=8)
+    legs = Trial("warehouse", 38000, 231).kidnapping("lorry and screen")
+    localizer = Localizer(bitloc.build(mapping, mapping.trajectory, preset="none"), legs[0][1])
+    seen = states([localizer.update(scan) for scan, _ in legs])
+    assert (seen[:BEFORE] == "tracking").all() and set(seen[BEFORE:]) <= {"coasting", "searching"}

@@ -9,7 +9,7 @@ from bitloc.tracking.sighting import Sighting
 _RATE = 0.3
 _SLIGHT_FALL, _LEAST_FALL, _ABRUPT_FALL = 0.03, 0.04, 0.14  # of the fit from one scan to the next
 _FALL_OF_GAP = 0.4
-_ABRUPT_SHRINKING = 0.5  # of the footprint
+_ABRUPT_SHRINKING, _RECOVERED = 0.5, 0.7  # of the footprint
 
 
 class Habit:
@@ -33,11 +33,13 @@ class Habit:
         """Whether the scan fits so nearly like the last ones that no search would rule for another place."""
         return sighting.fit >= self._fit - _SLIGHT_FALL
 
-    def broken_by(self, sighting: Sighting) -> bool:
-        """Whether the scan fits far worse, or sees far less, than both the last ones and the mapping ones."""
+    def broken_by(self, sighting: Sighting, coasting: bool = False) -> bool:
+        """Whether the scan fits far worse, or sees far less, than both the last ones and the mapping ones. To end
+        `coasting` it must see more, or a view that stays half blocked would soon pass by chance."""
         if sighting.fit < min(self._fit - _ABRUPT_FALL, self._calibration.usual_fit - CLEAR_LEAD):
             return True
-        calibration, needed = self._calibration, sighting.matcher.sample.footprint / _ABRUPT_SHRINKING
+        calibration = self._calibration
+        needed = sighting.matcher.sample.footprint / (_RECOVERED if coasting else _ABRUPT_SHRINKING)
         return needed < self._footprint and bool(
             needed < calibration.footprints[calibration.nearest(sighting.alignment.pose, True)].max()
         )

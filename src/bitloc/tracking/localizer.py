@@ -152,7 +152,8 @@ class Localizer(Tracker):
         # After an abrupt change the track is no evidence: the sensor may have been carried off as well as blocked.
         # Nor is a lead on bare ground, which fits much of any other.
         leads = verdict.leads_widely(sighting.candidate.fit, rival) and not self._calibration.bare
-        unproven = self._habit.broken_by(sighting) and not (leads and sighting.candidate.counted >= verdict.MIN_POINTS)
+        telling = leads and sighting.candidate.counted >= verdict.MIN_POINTS
+        unproven = self._habit.broken_by(sighting, bool(self._coasted)) and not telling
         if unproven or query.matcher.conflict(sighting.candidate) >= self._most_conflict:
             return self._coast(track, query, frame)
         return self._accept(track, frame, sighting)
