@@ -29,7 +29,7 @@ def require_device(device: str) -> None:
     # Under NumPy 2.5, numba-cuda imports and then fails in its first compilation. The extra asks for an older one.
     if find_spec("numba_cuda") is None or np.lib.NumpyVersion(np.__version__) >= "2.5.0":
         raise BitlocError(
-            "The device 'cuda' needs numba-cuda and a NumPy below 2.5. "
+            "The device 'cuda' needs numba-cuda, with Python 3.14 or earlier and a NumPy below 2.5. "
             "In bitloc's source folder, run: pip install '.[cuda]'"
         )
 
