@@ -200,7 +200,7 @@ def test_tiles_give_back_their_voxels_whole_or_in_parts(seed):
 @given(seeds)
 def test_a_surfel_keeps_its_centroid_to_a_thirtieth_of_a_voxel_and_its_normal_to_three_degrees(seed):
     rng = np.random.default_rng(seed)
-    axes = Rotation.random(random_state=rng.integers(1 << 31)).as_matrix()
+    axes = Rotation.random(rng=rng).as_matrix()
     points = rng.uniform(-1, 1, (4000, 3)) * (2, 2, 0) @ axes.T + 9
     layer = layer_of(points, 0.5)
     assert abs((layer.points() - 9) @ axes[:, 2]).max() < 0.5 * np.sqrt(3) / 30
